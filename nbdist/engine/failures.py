@@ -9,7 +9,7 @@ import traceback
 
 import torch
 
-from nbdist.engine import replicas
+from nbdist.engine.training import replicas
 from nbdist.errors import NbdistError, is_plumbing
 from nbdist.wire import codec
 from nbdist.wire.messages import Failure

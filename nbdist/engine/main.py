@@ -15,8 +15,9 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from nbdist.devices.selection import placement
-from nbdist.engine import adapters, workers
+from nbdist.engine import adapters
 from nbdist.engine.ipengine import Engine
+from nbdist.engine.names import workers
 from nbdist.engine.rank import Rank
 from nbdist.errors import NbdistError
 from nbdist.host.preparation import own_address

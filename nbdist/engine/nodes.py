@@ -34,7 +34,7 @@ class Node:
 
 def join(local_rank: int, node: Node, backend: str) -> None:
     """Swap this pool's process group for that of all the nodes."""
-    from nbdist.engine import c10d
+    from nbdist.engine.groups import c10d
 
     rank, world_size = node.ranks[local_rank], node.count * node.size
     if rank == 0:

@@ -15,15 +15,16 @@ from typing import Any
 
 import torch
 
-from nbdist.engine import holdings, profiling, replicas, stack, tasks
-from nbdist.engine.groups import Groups
+from nbdist.engine import holdings, profiling, stack, tasks
+from nbdist.engine.groups.membership import Groups
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.ipengine import Engine
 from nbdist.engine.mailroom import Mailroom
-from nbdist.engine.modules import UserModules
-from nbdist.engine.names import Names
+from nbdist.engine.names.modules import UserModules
+from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
+from nbdist.engine.training import replicas
 from nbdist.engine.uplink import Uplink
 from nbdist.errors import TransferError
 from nbdist.spmd import context
@@ -49,7 +50,7 @@ class Rank:
         self.uplink = Uplink(events, self._interrupts)
         self._prompts = Prompts(self.uplink)
         self._groups = Groups(spec, device, address)
-        self._names = Names(shell.user_ns)
+        self._names = RankNames(shell.user_ns)
         self._modules = UserModules()
         self._mail = Mailroom()
         self._runner = Runner(shell, device, self._interrupts, self.uplink, self._mail)

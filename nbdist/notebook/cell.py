@@ -12,14 +12,14 @@ from typing import Any
 
 from nbdist.devices.selection import parse_ranks
 from nbdist.errors import NbdistError, SpecError
+from nbdist.names.reads import Usage, analyse
 from nbdist.notebook import profiles
 from nbdist.notebook.flags import suggestion
 from nbdist.notebook.session import Session
 from nbdist.pool.current import current_pool
 from nbdist.pool.device_pool import DevicePool
-from nbdist.pool.places import CELL_PREFIX
-from nbdist.pool.reads import Usage, analyse
 from nbdist.pool.request import PoolRequest
+from nbdist.supervisor.places import CELL_PREFIX
 from nbdist.values.fold import OPERATIONS
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import length
@@ -45,17 +45,15 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
     displays = not wanted and not re.search(r";\s*(#[^\n'\"]*)?\s*$", text)
     senders = ranks[:1] if op == "first" else ranks if wanted else ()
     runs: Any = {r: (m.Run(0, cell, returns=r in senders, displays=displays), ()) for r in ranks}
-    with dispatcher.lock:
-        dispatcher.ledger.scatter(options.push, on=False)
-        dispatcher.ledger.scatter(options.scatter, on=True)
-        call = dispatcher.plan(
-            runs,
-            usage,
-            dispatcher.console(ranks, show),
-            push=[*options.push, *options.scatter],
-            timeout=options.timeout,
-            unchanged=unchanged,
-        )
+    call = dispatcher.plan(
+        runs,
+        usage,
+        dispatcher.console(ranks, show),
+        push=options.push,
+        scatter=options.scatter,
+        timeout=options.timeout,
+        unchanged=unchanged,
+    )
 
     def finish(values: PerRank[Any]) -> Any:
         if options.background and (profile := profiles.report(call.results, options)):
@@ -63,8 +61,7 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
         result = _reduce(values, op, options.out, session) if op else values
         if options.out:
             shell.user_ns[options.out] = result
-            with dispatcher.lock:
-                dispatcher.ledger.bound_by_out(options.out)
+            pool._names.bound_by_out(options.out)
         return result if wanted else None
 
     if options.background:

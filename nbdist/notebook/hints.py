@@ -80,9 +80,8 @@ def explain_name_error(result: Any) -> None:
         return
     from nbdist.wire.messages import INJECTED
 
-    pool._dispatcher.catch_up()
     name = error.name
-    if name in INJECTED or any(name in a.assigned for a in pool._dispatcher.ledger.accounts):
+    if name in INJECTED or pool._names.is_assigned_on_ranks(name or ""):
         print(
             f"nbdist: `{name}` lives on the ranks. Use it in a %%prun cell, or bring it here with "
             f"a cell `%%prun --out NAME` whose last line is `{name}`",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nbdist.cluster import loop
 from nbdist.pool.device_pool import DevicePool
-from nbdist.pool.places import format_stacks
+from nbdist.supervisor.places import format_stacks
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -19,7 +19,6 @@ class Session:
         self.last_pool: DevicePool | None = None  # Stays after a stop, for `restart`.
         self._executions = 0  # Of cells and widget callbacks, since the last pool cell.
         self._cell = ""
-        self._epoch_at_start = 0
 
     def require(self) -> DevicePool:
         if pool := current_pool():
@@ -73,17 +72,15 @@ class Session:
     def before_cell(self, info: Any) -> None:
         self._cell = info.raw_cell or ""
         if pool := current_pool():
-            self._epoch_at_start = pool._dispatcher.ledger.observer.epoch + 1
+            pool._names.cell_starts()
 
     def after_cell(self, result: Any) -> None:
-        """`x = 1` is the latest assignment even if the notebook's `x` was 1 already."""
         pool = current_pool()
         source = result and result.success and result.info.raw_cell
         if pool is None or not source or not self._executions:
             return
-        from nbdist.pool.reads import analyse
+        from nbdist.names.reads import analyse
 
-        with contextlib.suppress(SyntaxError), pool._dispatcher.lock:
+        with contextlib.suppress(SyntaxError):
             python = self.shell.input_transformer_manager.transform_cell(source)
-            observer = pool._dispatcher.ledger.observer
-            observer.assigned_again(analyse(python).sure_writes, self._epoch_at_start)
+            pool._names.cell_assigned(analyse(python).sure_writes)

@@ -68,6 +68,7 @@ class DevicePool(View):
         super().__init__(cluster, dispatcher, tuple(range(len(cluster.members))), None)
         self._request = request
         self._supervisor = dispatcher.supervisor
+        self._names = dispatcher.names
         self._owner = os.getpid()
         self._client: Any = None
         self.closed = False

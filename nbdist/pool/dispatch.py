@@ -5,11 +5,7 @@ Cells, `run` and `map` all go through here.
 
 from __future__ import annotations
 
-import queue
-import sys
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -18,13 +14,15 @@ from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.sites import LocalSite
 from nbdist.errors import NbdistError, RankError, TransferError, interruption
+from nbdist.names import surroundings
+from nbdist.names.names import Names
+from nbdist.names.reads import Usage
 from nbdist.output.console import Console
-from nbdist.pool import report, surroundings, waiting
-from nbdist.pool.call import ANY_RANK, Call
+from nbdist.pool import waiting
 from nbdist.pool.job import Job
-from nbdist.pool.ledger import Account, Ledger, Plan, Shipment
-from nbdist.pool.reads import Usage
-from nbdist.pool.supervisor import Supervisor, transfer_status
+from nbdist.supervisor import report
+from nbdist.supervisor.call import ANY_RANK, Call
+from nbdist.supervisor.supervisor import Supervisor, transfer_status
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import codec
 from nbdist.wire import messages as m
@@ -35,18 +33,12 @@ Runs = dict[int, tuple[m.Run, tuple[Package, ...]]]
 
 class Dispatcher:
     def __init__(self, cluster: Cluster, setting: surroundings.Setting) -> None:
-        size = len(cluster.members)
-        self.namespace = codec.main_namespace()
-        self.shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        self.ledger = Ledger(self.namespace, getattr(self.shell, "user_ns_hidden", {}), size)
-        self.supervisor = Supervisor(cluster, self._forget_rank)
-        self.lock = threading.RLock()  # Guards the ledger.
+        local = isinstance(cluster.site, LocalSite)
+        self.names = Names(len(cluster.members), setting, local=local)
+        self.namespace = self.names.namespace
+        self.supervisor = Supervisor(cluster, self.names.rank_lost)
         self.last_failed: list[int] = []  # Ranks that hold a failure's frames, the cause first.
         self._cluster = cluster
-        self._first_setting = setting
-        self._assigned: defaultdict[int, set[str]] = defaultdict(set)
-        self._settings: dict[int, surroundings.Setting] = {}
-        self._updates: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def console(self, ranks: Sequence[int], show: Collection[int] | None = None) -> Console:
         return Console(
@@ -115,7 +107,8 @@ class Dispatcher:
         usage: Usage,
         console: Console,
         *,
-        push: Iterable[str] = (),
+        push: Sequence[str] = (),
+        scatter: Sequence[str] = (),
         given: dict[str, Any] | None = None,
         timeout: float | None = None,
         unchanged: bool = False,
@@ -124,62 +117,20 @@ class Dispatcher:
         if self._cluster.broken:
             raise NbdistError(self._cluster.broken)
         ranks = [rank for rank in runs if rank != ANY_RANK]
-        with self.lock, _showing_progress(console):
-            deaths = self.supervisor.deaths
-            self.catch_up()
-            self.ledger.observer.epoch += not unchanged
-            plan = self.ledger.plan(ranks, usage, push=push, given=given)
-            accounts = list(self.ledger.accounts)
+        with _showing_progress(console):
+            plan = self.names.plan(
+                ranks, usage, push=push, scatter=scatter, given=given, unchanged=unchanged
+            )
         for note in plan.notes:
             console.note(note)
-        autoreload = self._autoreload()
         runs = {
-            r: (replace(run, stamp=plan.stamp, autoreload=autoreload), p)
+            r: (replace(run, stamp=plan.stamp, autoreload=plan.autoreload), p)
             for r, (run, p) in runs.items()
         }
-        call = Call(runs, console, deaths, names=plan.observed, timeout=timeout, stamp=plan.stamp)
-        self._add_deliveries(call, plan, ranks, accounts, autoreload)
+        call = Call(runs, console, plan.deaths, plan.deliveries, names=plan.reachable)
+        call.timeout, call.stamp = timeout, plan.stamp
+        call.on_receipt, call.on_done = plan.delivered, plan.ran
         return call
-
-    def _add_deliveries(
-        self, call: Call, plan: Plan, ranks: list[int], accounts: list[Account], autoreload: bool
-    ) -> None:
-        local = isinstance(self._cluster.site, LocalSite)
-        setting = surroundings.wanted(self._first_setting, local=local and bool(ranks))
-        for rank in ranks:
-            changes = surroundings.changes(self._settings.get(rank, self._first_setting), setting)
-            shipment = plan.shipments.setdefault(rank, Shipment())
-            if changes or shipment.offers or shipment.imports:
-                request = m.Deliver(shipment.offers, (), shipment.imports, changes, autoreload)
-                call.deliveries[rank], shipment.packages = (request, shipment.packages), ()
-
-        def on_receipt(rank: int, receipt: m.Receipt) -> None:
-            self._settings[rank] = setting
-            self._updates.put(
-                lambda: self.ledger.delivered(accounts[rank], plan.shipments[rank], receipt)
-            )
-
-        def on_done(rank: int, done: m.Done) -> None:
-            done = replace(done, value=None, failure=None)
-            self._assigned[rank] |= done.assigned
-            self._updates.put(lambda: self.ledger.ran(accounts[rank], plan, done))
-
-        call.on_receipt, call.on_done = on_receipt, on_done
-
-    def catch_up(self) -> None:
-        """Apply what the IO loop has heard. It never takes the lock, which a long plan may hold."""
-        with self.lock:
-            while not self._updates.empty():
-                self._updates.get()()
-
-    def _forget_rank(self, rank: int) -> m.MarkLost:
-        self._settings.pop(rank, None)
-        self._updates.put(lambda: self.ledger.accounts.__setitem__(rank, Account()))
-        return m.MarkLost(frozenset(self._assigned.pop(rank, ())), self.ledger.clock)
-
-    def _autoreload(self) -> bool:
-        magics = self.shell and self.shell.magics_manager.registry.get("AutoreloadMagics")
-        return bool(magics and magics._reloader.enabled)
 
     def start(self, call: Call) -> Call:
         if not call.is_shared_out and any(
@@ -245,7 +196,7 @@ class Dispatcher:
         loop.schedule(self.supervisor.interrupt_and_wait()).result()
 
     def result(self, call: Call) -> PerRank[Any]:
-        self.catch_up()
+        self.names.call_ended()
         buffers, call.values = call.values, {}
         error = report.error_of(call)
         if call.results and not any(run.keeps_failure for run, _ in call.runs.values()):

@@ -18,12 +18,12 @@ from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.engine import mapping
 from nbdist.errors import NbdistError, RankDiedError, RankError, TimeLimitError, interruption
+from nbdist.names.reads import Usage
 from nbdist.pool.batching import BATCH_SECONDS, Pace
-from nbdist.pool.call import ANY_RANK, Call
 from nbdist.pool.dispatch import Dispatcher, Runs, usage_of
-from nbdist.pool.reads import Usage
-from nbdist.pool.report import NOT_RUN
-from nbdist.pool.supervisor import Dropped
+from nbdist.supervisor.call import ANY_RANK, Call
+from nbdist.supervisor.report import NOT_RUN
+from nbdist.supervisor.supervisor import Dropped
 from nbdist.wire import codec
 from nbdist.wire import messages as m
 from nbdist.wire.parcel import Package

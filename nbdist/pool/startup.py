@@ -7,10 +7,10 @@ from collections.abc import Callable
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.errors import NbdistError, interruption
+from nbdist.names.surroundings import setting_now
 from nbdist.output.console import Console
 from nbdist.pool.dispatch import Dispatcher
 from nbdist.pool.request import PoolRequest
-from nbdist.pool.surroundings import setting_now
 from nbdist.wire.launch import HostSpec
 
 

@@ -15,10 +15,10 @@ from nbdist.devices.selection import parse_ranks
 from nbdist.engine import tasks
 from nbdist.engine.mapping import Stages
 from nbdist.errors import SpecError
-from nbdist.pool.call import Call
 from nbdist.pool.dispatch import Dispatcher
 from nbdist.pool.job import Job
 from nbdist.pool.mapping import Map
+from nbdist.supervisor.call import Call
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
 
@@ -151,8 +151,6 @@ class View:
         """Bind these names on the ranks, replacing what they have."""
         for name in values:
             _check_name(name)
-        with self._dispatcher.lock:
-            self._dispatcher.ledger.scatter(values, on=False)
         self._call(tasks.nothing, given=values)
 
     def pull(self, name: str) -> PerRank[Any]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbdist.errors import interruption
-from nbdist.pool.call import Call
+from nbdist.supervisor.call import Call
 from nbdist.wire.messages import Prompt
 
 _DEBUGGER_EXITS = {"c", "cont", "continue", "q", "quit", "exit", None}

@@ -13,7 +13,7 @@ import torch
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.devices.selection import name_ranks
-from nbdist.engine import training
+from nbdist.engine.training import executor as training
 from nbdist.errors import NbdistError, SpecError
 from nbdist.pool.view import View
 from nbdist.values.batches import as_tensors, count_samples, for_device

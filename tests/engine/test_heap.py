@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from nbdist.engine import heap
+from nbdist.engine.groups import heap
 
 
 def closure(value):

@@ -50,9 +50,9 @@ def test_tiny_items_share_calls_and_the_function_is_sent_once(pool):
             self.calls += 1
             return self.calls
 
-    before = pool._dispatcher.ledger.clock
+    before = pool._names._ledger.clock
     assert list(pool.map(Counter(), range(5000))).count(1) <= 2
-    assert pool._dispatcher.ledger.clock - before < 500
+    assert pool._names._ledger.clock - before < 500
 
 
 def test_a_half_read_endless_map_blocks_nothing_and_is_freed(pool):

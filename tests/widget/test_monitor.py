@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from nbdist.devices.device import Device
 from nbdist.notebook.widget.monitor import HISTORY_SECONDS, History, RankView, stragglers
-from nbdist.pool.deadlock import Wait
+from nbdist.supervisor.deadlock import Wait
 from nbdist.wire.traffic import Frame, Snapshot
 
 RUNNING = RankView(0, "node", Device(0, "CPU", None), "running")

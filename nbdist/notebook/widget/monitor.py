@@ -17,8 +17,8 @@ from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.members import Member, State
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
-from nbdist.pool.deadlock import Wait
-from nbdist.pool.places import users_frame
+from nbdist.supervisor.deadlock import Wait
+from nbdist.supervisor.places import users_frame
 from nbdist.wire import messages as m
 from nbdist.wire.traffic import Frame, Snapshot
 

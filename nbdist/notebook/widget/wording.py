@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from nbdist.devices.device import Device
 from nbdist.notebook.widget.monitor import RankView
-from nbdist.pool.places import cell_name
+from nbdist.supervisor.places import cell_name
 from nbdist.wire.traffic import Frame
 
 UNAVAILABLE = "n/a"

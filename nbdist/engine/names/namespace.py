@@ -38,7 +38,7 @@ def reason_to_keep(offer: Offer, held: Held, trained: bool, changed: Callable[[]
     return "the ranks changed it" if (trained or not rebound) and changed() else ""
 
 
-class Names:
+class RankNames:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._held: dict[str, Held] = {}

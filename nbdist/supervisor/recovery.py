@@ -14,7 +14,7 @@ from nbdist.cluster.members import State
 from nbdist.cluster.mesh import Mesh
 from nbdist.devices.selection import name_ranks
 from nbdist.errors import NbdistError
-from nbdist.pool.deadlock import unmatched
+from nbdist.supervisor.deadlock import unmatched
 from nbdist.wire import messages as m
 from nbdist.wire.traffic import NEW_GROUP, Traffic
 

@@ -10,11 +10,11 @@ from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.members import State
 from nbdist.devices.selection import name_ranks
 from nbdist.errors import NbdistError
-from nbdist.pool import deadlock, report
-from nbdist.pool.call import Call
-from nbdist.pool.deadlock import Wait
-from nbdist.pool.places import place
-from nbdist.pool.recovery import Recovery
+from nbdist.supervisor import deadlock, report
+from nbdist.supervisor.call import Call
+from nbdist.supervisor.deadlock import Wait
+from nbdist.supervisor.places import place
+from nbdist.supervisor.recovery import Recovery
 from nbdist.wire import messages as m
 from nbdist.wire.traffic import Snapshot
 

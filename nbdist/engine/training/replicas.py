@@ -10,7 +10,8 @@ import torch
 import xxhash
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist.engine import heap, wrappers
+from nbdist.engine.groups import heap
+from nbdist.engine.training import wrappers
 from nbdist.spmd.where import synchronize_device
 from nbdist.values import kinds
 

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from nbdist.errors import SpecError, TransferError
-from nbdist.pool.observer import EVERY_RANK, Observer, Record
-from nbdist.pool.reads import Usage
+from nbdist.names.observer import EVERY_RANK, Observer, Record
+from nbdist.names.reads import Usage
 from nbdist.values import kinds
 from nbdist.wire import identity
 from nbdist.wire.codec import Encoder, Namespace, explaining_failure

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nbdist.output.console import Console
-from nbdist.pool.deadlock import Wait
+from nbdist.supervisor.deadlock import Wait
 from nbdist.wire import messages as m
 from nbdist.wire.parcel import Buffer, Package
 

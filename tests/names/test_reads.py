@@ -1,7 +1,7 @@
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
-from nbdist.pool.reads import analyse
+from nbdist.names.reads import analyse
 
 
 def usage(cell):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nbdist.engine import c10d
+from nbdist.engine.groups import c10d
 from nbdist.wire.traffic import ANYONE
 
 Key = tuple[str, int, int]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from nbdist.engine import c10d
+from nbdist.engine.groups import c10d
 
 
 def classes() -> tuple[type, ...]:

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 from nbdist.devices.selection import name_ranks
 from nbdist.errors import DeadlockError, RankDiedError, RankError, TimeLimitError, interruption
-from nbdist.pool import deadlock
-from nbdist.pool.call import Call
-from nbdist.pool.places import crash_stack, name_cells, place
+from nbdist.supervisor import deadlock
+from nbdist.supervisor.call import Call
+from nbdist.supervisor.places import crash_stack, name_cells, place
 from nbdist.wire import codec
 from nbdist.wire.messages import Died, Failure
 

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist.engine import c10d, heap
-from nbdist.engine.messaging import Messaging
+from nbdist.engine.groups import c10d, heap
+from nbdist.engine.groups.messaging import Messaging
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.messages import Layout
 from nbdist.wire.traffic import NEW_GROUP, GroupSpec, Operation, Traffic

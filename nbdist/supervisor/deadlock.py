@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from nbdist.devices.selection import name_ranks
-from nbdist.pool.places import place
+from nbdist.supervisor.places import place
 from nbdist.wire.traffic import ANYONE, NEW_GROUP, Operation, Snapshot, Traffic
 
 

@@ -24,11 +24,11 @@ from nbdist.cluster.members import State
 from nbdist.devices.selection import name_ranks
 from nbdist.errors import DeadlockError, NbdistError, RankDiedError, TransferError, interruption
 from nbdist.output.console import Console
-from nbdist.pool import deadlock, group_logs, report
-from nbdist.pool.call import ANY_RANK, Call
-from nbdist.pool.deadlock import Wait
-from nbdist.pool.recovery import Recovery
-from nbdist.pool.watcher import Watcher
+from nbdist.supervisor import deadlock, group_logs, report
+from nbdist.supervisor.call import ANY_RANK, Call
+from nbdist.supervisor.deadlock import Wait
+from nbdist.supervisor.recovery import Recovery
+from nbdist.supervisor.watcher import Watcher
 from nbdist.wire import messages as m
 from nbdist.wire.traffic import Snapshot
 

@@ -1,0 +1,1 @@
+"""The training state on a rank: models, their wrappers and their optimizers."""
