@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import os
 import pickle
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -22,14 +19,13 @@ from nbdist.engine.ipengine import Engine
 from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
+from nbdist.engine.names.receiver import Receiver
 from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
 from nbdist.engine.training import replicas
 from nbdist.engine.uplink import Uplink
-from nbdist.errors import TransferError
 from nbdist.spmd import context
 from nbdist.wire import messages as m
-from nbdist.wire import switches
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.traffic import Snapshot
 
@@ -53,6 +49,7 @@ class Rank:
         self._names = RankNames(shell.user_ns)
         self._modules = UserModules()
         self._mail = Mailroom()
+        self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
         self._runner = Runner(shell, device, self._interrupts, self.uplink, self._mail)
         context.bind(device, lambda step, values: self.uplink.send(m.Logged(step, values)))
 
@@ -148,25 +145,7 @@ class Rank:
 
     def _deliver(self, request: m.Deliver) -> m.Receipt:
         self._runner.drop_failure()
-        if request.surroundings is not None:
-            _adopt(request.surroundings)
-        importlib.invalidate_caches()
-        try:
-            notes = self._modules.follow_edits(request.autoreload)
-            for module in request.imports:
-                with contextlib.suppress(ImportError):  # It was only a guess.
-                    importlib.import_module(module)
-            loads = [self._mail.open(parcel) for parcel in request.parcels]
-            receipt = self._names.receive(request.offers, loads)
-        except TransferError as error:
-            return m.Receipt(refusal=str(error))
-        except Exception as error:  # Unpickling runs users' code.
-            names = ", ".join(f"`{offer.name}`" for offer in request.offers)
-            cause = "".join(traceback.format_exception_only(error)).strip()
-            return m.Receipt(refusal=f"{names or 'a module'} could not be rebuilt there: {cause}")
-        finally:
-            self._modules.notice_imports()
-        return replace(receipt, notes=(*notes, *receipt.notes))
+        return self._receiver.receive(request)
 
     def _snapshot(self) -> Snapshot:
         frames = stack.main_thread_frames()
@@ -185,18 +164,3 @@ class Rank:
             cpu_seconds=time.process_time() - time.thread_time(),
             interrupt_pending=self._interrupts.pending,
         )
-
-
-def _adopt(surroundings: m.Surroundings) -> None:
-    switches.apply(surroundings.switches)
-    if surroundings.cwd is not None:
-        with contextlib.suppress(OSError):
-            os.chdir(surroundings.cwd)
-    if surroundings.sys_path is not None:
-        own = [entry for entry in sys.path if entry not in surroundings.sys_path]
-        sys.path[:] = [*surroundings.sys_path, *own]
-    for name, value in surroundings.env.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

@@ -81,7 +81,9 @@ class Names:
             changes = surroundings.changes(self._settings.get(rank, self._first), setting)
             shipment = plan.shipments.setdefault(rank, Shipment())
             if changes or shipment.offers or shipment.imports:
-                request = m.Deliver(shipment.offers, (), shipment.imports, changes, autoreload)
+                request = m.Deliver(
+                    shipment.offers, (), shipment.imports, changes, autoreload, plan.stamp
+                )
                 deliveries[rank], shipment.packages = (request, shipment.packages), ()
 
         def delivered(rank: int, receipt: m.Receipt) -> None:

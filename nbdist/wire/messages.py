@@ -121,6 +121,7 @@ class Deliver(Request[Receipt]):
     imports: tuple[str, ...] = ()
     surroundings: Surroundings | None = None
     autoreload: bool = False
+    stamp: int = 0  # The call's. An Interrupt with this stamp ends the delivery with a refusal.
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,10 @@ class RankNames:
         self.collect_assigned(0, ())
         self._held.clear()
 
-    def receive(self, offers: Sequence[Offer], loads: Iterable[list[Buffer]]) -> Receipt:
-        """Take what the rules allow. Raises TransferError, and then takes nothing."""
+    def prepare(
+        self, offers: Sequence[Offer], loads: Iterable[list[Buffer]]
+    ) -> Callable[[], Receipt]:
+        """Rebuild what the rules allow. No name changes until the result is called."""
         newer = [o for o in offers if o.stamp > self._held.get(o.name, Held()).stamp]
         news = [o for o in offers if o in newer or o.forced or o.follows_forced]
         kept = {offer.name: why for offer in news if (why := self._reason_to_keep(offer))}
@@ -60,11 +62,20 @@ class RankNames:
             for name, why in kept.items()
             if any(offer.name == name for offer in newer)
         ]
-        if taken:
-            notes += self._take(taken, loads)
-        for offer in newer:
-            self._held[offer.name].stamp = offer.stamp
-        return Receipt(frozenset(offer.name for offer in taken), tuple(notes))
+        values: dict[str, Any] = {}
+        parts: dict[int, Any] = {}
+        for buffers in loads if taken else ():
+            reader = _Reader(buffers, lambda reference: self._resolve(reference, taken))
+            values.update(reader.load())
+            parts.update(reader.load())
+
+        def commit() -> Receipt:
+            notes.extend(self._take(taken, values, parts))
+            for offer in newer:
+                self._held[offer.name].stamp = offer.stamp
+            return Receipt(frozenset(offer.name for offer in taken), tuple(notes))
+
+        return commit
 
     def _reason_to_keep(self, offer: Offer) -> str:
         if offer.name not in self._namespace or offer.name not in self._held:
@@ -97,13 +108,7 @@ class RankNames:
         same_object = held.fingerprint is not None and offer.bound <= held.stamp
         return same_object and kinds.is_editable(value)
 
-    def _take(self, offers: list[Offer], loads: Iterable[list[Buffer]]) -> list[str]:
-        values: dict[str, Any] = {}
-        parts: dict[int, Any] = {}
-        for buffers in loads:
-            reader = _Reader(buffers, lambda reference: self._resolve(reference, offers))
-            values.update(reader.load())
-            parts.update(reader.load())
+    def _take(self, offers: list[Offer], values: Namespace, parts: dict[int, Any]) -> list[str]:
         replaced = {offer.name for offer in offers}
         notes = self._left_behind(replaced)
         mapping.keep_for_open_maps(replaced)
