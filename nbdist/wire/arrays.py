@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import pickle
+import sys
 from pickle import PickleBuffer, PicklingError
 from typing import Any
 
@@ -12,9 +14,20 @@ from nbdist.wire.remote_memory import allocate
 
 Reduction = tuple[Any, ...]
 FOR_DEVICE = "_nbdist_for_device"  # Marks a host tensor that should land as a CUDA one does.
+_SPARSE = "cupyx.scipy.sparse"
+_CUPY_GENERATORS = {
+    "default_rng": ("cupy.random._generator_api", "Generator"),  # Its public name loads cuRAND.
+    "RandomState": ("cupy.random", "RandomState"),
+}
 
 # Where values that were on a GPU land. A GPU rank sets its own; elsewhere they come to the host.
 _gpu: int | None = None
+_on_rank = False
+
+
+def land_on_rank() -> None:
+    global _on_rank
+    _on_rank = True
 
 
 def land_on_gpu(index: int) -> None:
@@ -37,6 +50,10 @@ class ArrayReducer:
             return _land_array, (value.get(order="A"),)
         if kinds.is_a(value, "torch", "UntypedStorage") and value.device.type == "cuda":
             return value.cpu().__reduce__()  # type: ignore[no-any-return]
+        if kinds.is_a(value, "jax", "Array"):
+            return _reduce_jax(value)
+        if "cupy" in sys.modules:
+            return _reduce_cupy_object(value)
         return None
 
     def _tensor(self, tensor: Any) -> Reduction | None:
@@ -153,3 +170,47 @@ def _land_array(array: Any) -> Any:
     cupy = importlib.import_module("cupy")
     with cupy.cuda.Device(_gpu):
         return cupy.asarray(array)
+
+
+def _reduce_cupy_object(value: Any) -> Reduction | None:
+    if any(kinds.is_a(value, _SPARSE, name) for name in ("spmatrix", "sparray")):
+        return _land_sparse, (value.get(),)
+    for maker, kind in _CUPY_GENERATORS.items():
+        if kinds.is_a(value, *kind):
+            raise PicklingError(
+                "its state is tied to one GPU. Make one on each rank, with a seed of its own: "
+                f"cupy.random.{maker}(seed + rank)"
+            )
+    return None
+
+
+def _land_sparse(matrix: Any) -> Any:
+    if _gpu is None:
+        return matrix
+    with importlib.import_module("cupy").cuda.Device(_gpu):
+        return getattr(importlib.import_module(_SPARSE), type(matrix).__name__)(matrix)
+
+
+def _reduce_jax(array: Any) -> Reduction:
+    """JAX's own pickle starts JAX wherever it is loaded, which takes most of every GPU."""
+    import numpy
+
+    jax = importlib.import_module("jax")
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    host = numpy.asarray(jax.random.key_data(array) if is_key else array)
+    # NumPy has no word for a key or a weak type, so for a rank these also go in JAX's own way.
+    return _land_jax, (host, pickle.dumps(array) if is_key or array.weak_type else None)
+
+
+def _land_jax(host: Any, pickled: bytes | None) -> Any:
+    if not _on_rank:
+        return host
+    jax = importlib.import_module("jax")
+    if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:
+        raise pickle.UnpicklingError(
+            f"JAX would cut this {host.dtype} array to 32 bits. Run this on the ranks first: "
+            "jax.config.update('jax_enable_x64', True)"
+        )
+    own = (d for d in jax.local_devices() if d.platform != "cpu" and d.local_hardware_id == _gpu)
+    with jax.default_device(next(own, None)):
+        return jax.device_put(host) if pickled is None else pickle.loads(pickled)
