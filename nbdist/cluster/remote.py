@@ -97,7 +97,7 @@ class RemoteSite(abc.ABC):
             )
 
         for index, (name, share) in enumerate(self.shares.items()):
-            spec = share.put_in(replace(launch.template, host=index))
+            spec = share.put_in(launch.spec(host=index))
             carrier = Tethered(
                 f"host-{index}",
                 self._carrier(name, command),

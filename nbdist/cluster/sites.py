@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from nbdist.cluster.processes import Process, module_command
+from nbdist.devices.visibility import BUS_ORDER
 from nbdist.wire.launch import SPEC_VARIABLE, HostSpec
 
 
@@ -20,6 +21,11 @@ class Launch:
     folder: str
     status: Callable[[str], None]
     on_exit: Callable[[int, str], None]  # A host's keeper ended, or never started, and why.
+
+    def spec(self, **changes: Any) -> HostSpec:
+        """For one host. Its ranks are told their GPUs by number, so CUDA's order is fixed."""
+        env = {"CUDA_DEVICE_ORDER": BUS_ORDER, **self.template.env}
+        return replace(self.template, env=env, **changes)
 
 
 class Site(Protocol):
@@ -47,7 +53,7 @@ class LocalSite:
 
     async def start(self, launch: Launch) -> None:
         path = [entry for entry in sys.path if isinstance(entry, str)]
-        spec = replace(launch.template, owner_pid=os.getpid(), folder=launch.folder, sys_path=path)
+        spec = launch.spec(owner_pid=os.getpid(), folder=launch.folder, sys_path=path)
         self._keeper = Process(
             "keeper",
             module_command("nbdist.host.keeper"),

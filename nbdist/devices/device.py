@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -19,6 +19,8 @@ class Device:
     name: str
     memory: int | None
     uuid: str | None = None
+    # CUDA's own number for it under CUDA_DEVICE_ORDER=PCI_BUS_ID, where that is certain.
+    cuda_index: int | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_gpu(self) -> bool:

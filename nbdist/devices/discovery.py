@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from nbdist.devices.device import Device
 from nbdist.devices.diagnosis import USE_CPUS, explain_absence
 from nbdist.devices.nvml import offered
-from nbdist.devices.visibility import Card, hides_everything, visible_cards
+from nbdist.devices.visibility import BUS_ORDER, Card, hides_everything, visible_cards
 from nbdist.errors import NbdistError
 
 
@@ -47,6 +47,8 @@ def discover(environ: Mapping[str, str] = os.environ) -> Inventory:
     finally:
         offered(pynvml.nvmlShutdown)
 
+    if environ.get("CUDA_DEVICE_ORDER", BUS_ORDER) == BUS_ORDER:
+        cards = _numbered(cards)
     visible = visible_cards(cards, setting)
     if not visible:
         return Inventory((), hidden if cards else "the NVIDIA driver shows no GPU to this process")
@@ -54,6 +56,16 @@ def discover(environ: Mapping[str, str] = os.environ) -> Inventory:
     if not gpus:
         raise NbdistError(f"{visible[0].fault} {USE_CPUS}")
     return Inventory(tuple(replace(gpu, id=index) for index, gpu in enumerate(gpus)))
+
+
+def _numbered(cards: list[Card]) -> list[Card]:
+    """NVML lists cards in bus order. CUDA counts differently once one is faulty or split."""
+    if not all(card.devices and not card.devices[0].is_mig for card in cards):
+        return cards
+    return [
+        replace(card, devices=(replace(card.devices[0], cuda_index=index),))
+        for index, card in enumerate(cards)
+    ]
 
 
 def _cards() -> list[Card]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nbdist.devices.device import Device, cpu_devices
 from nbdist.devices.discovery import Inventory
 from nbdist.devices.id_lists import as_integer, read_ids, write_ids
-from nbdist.errors import SpecError
+from nbdist.errors import NbdistError, SpecError
 
 GpuSpec = int | str | Sequence[int]
 
@@ -98,19 +98,38 @@ def default_backend(devices: Sequence[Device]) -> str:
     return "nccl" if whole and distinct else "gloo"
 
 
-def placement(devices: Sequence[Device], local_rank: int) -> tuple[str, int] | None:
-    """A rank's CUDA_VISIBLE_DEVICES and its own index in that list, or None for a CPU rank.
+def seen_by_rank(devices: Sequence[Device], local_rank: int) -> list[Device]:
+    """The GPUs that a rank sees, in CUDA's order.
 
     The other ranks' GPUs stay visible, because pasted code says `cuda:{local_rank}`. A MIG
     instance stands alone, because CUDA shows a process only one of them.
     """
     own = devices[local_rank]
-    if own.uuid is None:
-        return None
     if own.is_mig:
-        return own.uuid, 0
-    uuids = list(dict.fromkeys(gpu.uuid for gpu in devices if gpu.uuid and not gpu.is_mig))
-    return ",".join(uuids), uuids.index(own.uuid)
+        return [own]
+    return list({gpu.uuid: gpu for gpu in devices if gpu.is_gpu and not gpu.is_mig}.values())
+
+
+def placement(devices: Sequence[Device], local_rank: int) -> tuple[str, int] | None:
+    """A rank's CUDA_VISIBLE_DEVICES and its own index in that list, or None for a CPU rank.
+
+    The list has numbers where it can, because DeepSpeed and vLLM crash on a UUID there.
+    """
+    own, seen = devices[local_rank], seen_by_rank(devices, local_rank)
+    if not own.is_gpu:
+        return None
+    names = (gpu.uuid if gpu.cuda_index is None else gpu.cuda_index for gpu in seen)
+    return ",".join(map(str, names)), [gpu.uuid for gpu in seen].index(own.uuid)
+
+
+def check_placement(own: Device, uuid: str | None) -> None:
+    """`uuid` is of the GPU that CUDA really gave the rank, where torch tells it."""
+    if own.cuda_index is not None and uuid not in (None, own.uuid):
+        raise NbdistError(
+            f"CUDA gave this rank {uuid} in place of {own.uuid}, so it numbers the GPUs "
+            "differently from nvidia-smi. Start with --env CUDA_DEVICE_ORDER=FASTEST_FIRST, "
+            "under which nbdist names them by UUID"
+        )
 
 
 def _gpu_ids(gpus: GpuSpec, count_for_all: int) -> list[int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from nbdist.devices.device import Device
 
+BUS_ORDER = "PCI_BUS_ID"  # The CUDA_DEVICE_ORDER in which CUDA numbers cards as NVML does.
 _INDEX = re.compile(r"\+?[0-9]+")  # CUDA reads a leading number, so "1gpu" is 1.
 _UUID_PREFIXES = ("GPU-", "MIG-")
 

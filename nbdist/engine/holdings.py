@@ -1,9 +1,14 @@
-"""What a rank holds in memory. Read from the side thread, so nothing here waits for a device."""
+"""What a rank holds in memory, and giving some back.
+
+The side thread must never wait for the GPU: behind a stuck collective, only it can end the wait.
+"""
 
 from __future__ import annotations
 
 import gc
 import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,15 +21,47 @@ def weigh(variables: dict[str, Any], device: torch.device, largest: int) -> Hold
     cupy = sys.modules.get("cupy") if device.type == "cuda" else None
     cupy_bytes = None
     if cupy is not None and hasattr(cupy, "get_default_memory_pool"):
-        with cupy.cuda.Device(device.index):
-            cupy_bytes = cupy.get_default_memory_pool().used_bytes()
+        cupy_bytes = cupy.get_default_memory_pool().used_bytes()
     found = [_describe(name, value) for name, value in variables.items()] if largest else []
     sized = sorted(filter(None, found), key=lambda variable: -variable.size)
-    torch_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else None
+    readable = device.type == "cuda" and not _allocator_is_locked()
+    torch_bytes = torch.cuda.memory_allocated(device) if readable else None
     return Holdings(torch_bytes, cupy_bytes, tuple(sized[:largest]))
 
 
+def _allocator_is_locked() -> bool:
+    """`empty_cache` holds the lock that a reading needs, for as long as it waits for the GPU."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and frame.f_code is torch.cuda.empty_cache.__code__
+
+
+class Cache:
+    """Frees cached memory on the main thread, between calls, once the GPU is sure to finish."""
+
+    def __init__(self, device: torch.device, on_main: Callable[[Callable[[], None]], Any]) -> None:
+        self._device = device
+        self._on_main = on_main
+        self._wanted = self._held = False
+
+    def free_soon(self) -> None:
+        """From any thread."""
+        self._wanted = True
+        self._on_main(self._free_if_due)
+
+    def hold(self, held: bool) -> None:
+        """Whether a collective may be stuck on the GPU."""
+        self._held = held
+        if self._wanted:
+            self._on_main(self._free_if_due)
+
+    def _free_if_due(self) -> None:
+        if self._wanted and not self._held:
+            self._wanted = False
+            free_cache(self._device)
+
+
 def free_cache(device: torch.device) -> None:
+    """Waits for the GPU."""
     gc.collect()
     if device.type == "cuda":
         with torch.cuda.device(device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import pickle
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from nbdist.devices.selection import check_placement, seen_by_rank
 from nbdist.engine import holdings, profiling, stack, tasks
 from nbdist.engine.groups.membership import Groups
 from nbdist.engine.interrupts import Interrupts
@@ -25,6 +27,8 @@ from nbdist.engine.runner import Runner
 from nbdist.engine.training import replicas
 from nbdist.engine.uplink import Uplink
 from nbdist.spmd import context
+from nbdist.spmd.where import use_own_device
+from nbdist.wire import arrays
 from nbdist.wire import messages as m
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.traffic import Snapshot
@@ -51,12 +55,19 @@ class Rank:
         self._mail = Mailroom()
         self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
         self._runner = Runner(shell, device, self._interrupts, self.uplink, self._mail)
-        context.bind(device, lambda step, values: self.uplink.send(m.Logged(step, values)))
+        self._cache = holdings.Cache(device, asyncio.get_running_loop().call_soon_threadsafe)
+        self._side_is_bound = False
+        arrays.land_on_rank()
+        gpus = [gpu.uuid for gpu in seen_by_rank(spec.devices, spec.local_rank)]
+        context.bind(device, gpus, lambda step, values: self.uplink.send(m.Logged(step, values)))
 
     def on_main_thread(self, data: bytes) -> None:
         self._answer(data, self._main, in_order=True)
 
     def on_side_thread(self, data: bytes) -> None:
+        if not self._side_is_bound:  # A thread starts on GPU 0, and would open a context there.
+            self._side_is_bound = True
+            use_own_device()
         self._answer(data, self._side, in_order=False)
 
     def _answer(self, data: bytes, handle: Callable[[Any], Any], in_order: bool) -> None:
@@ -85,6 +96,7 @@ class Rank:
             case m.Settle(resets):
                 notes = replicas.reset_models(every=resets)
                 self._groups.drop_retired()
+                self._cache.hold(False)
                 return notes, replicas.checksums(self._variables())
             case m.ListTouched():
                 return self._names.touched()
@@ -109,7 +121,7 @@ class Rank:
             case m.Weigh(largest):
                 return holdings.weigh(self._variables(), self._device, largest)
             case m.FreeCache():
-                return holdings.free_cache(self._device)
+                return self._cache.free_soon()
             case m.ListNames():
                 return list(self._variables())
             case m.Piece() | m.Fetch() | m.Release():
@@ -124,7 +136,9 @@ class Rank:
         if self._device.type != "cuda":
             return m.Identity(os.getpid(), None)
         uuid = getattr(torch.cuda.get_device_properties(self._device), "uuid", None)
-        return m.Identity(os.getpid(), uuid and f"GPU-{uuid}")
+        identity = m.Identity(os.getpid(), uuid and f"GPU-{uuid}")
+        check_placement(self._spec.device, identity.uuid)
+        return identity
 
     def _run(self, request: m.Run) -> m.Done:
         for note in self._modules.follow_edits(request.autoreload):
@@ -132,6 +146,7 @@ class Rank:
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
         done = self._runner.run(request, self._names.why_missing)
         traffic = self._groups.traffic()
+        self._cache.hold(bool(done.failure) and before not in (None, traffic))
         self._modules.notice_imports()
         sure = request.cell.sure_writes if request.cell and not done.failure else ()
         return replace(

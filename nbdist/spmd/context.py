@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -15,15 +15,20 @@ if TYPE_CHECKING:
 class _Context:
     device: torch.device | None = None
     record: Callable[[float | None, dict[str, float]], None] | None = None
+    gpus: Sequence[str | None] = ()  # The UUIDs of those that the rank sees, in CUDA's order.
     is_alone: bool = False
 
 
 current = _Context()
 
 
-def bind(device: torch.device, record: Callable[[float | None, dict[str, float]], None]) -> None:
+def bind(
+    device: torch.device,
+    gpus: Sequence[str | None],
+    record: Callable[[float | None, dict[str, float]], None],
+) -> None:
     """Make `device` what `get_device` returns, and hand what `log` gets to `record`."""
-    current.device, current.record = device, record
+    current.device, current.gpus, current.record = device, gpus, record
 
 
 @contextmanager

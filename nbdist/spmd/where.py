@@ -97,10 +97,9 @@ def _cuda_index(gpu: Device) -> int:
     """A rank numbers the pool's GPUs from 0, whatever their ids are in the notebook."""
     if context.current.device is None:
         return gpu.id
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    if gpu.uuid not in visible:
+    if gpu.uuid not in context.current.gpus:
         raise SpecError(f"this rank cannot see GPU {gpu.id}; get_device() gives its own")
-    return visible.index(gpu.uuid)
+    return context.current.gpus.index(gpu.uuid)
 
 
 def _device_outside_a_pool() -> torch.device:

@@ -54,7 +54,7 @@ def test_bad_devices_are_named(error, text, options):
 def test_get_device_finds_a_pools_gpu_under_the_ranks_own_number(monkeypatch):
     assert nbdist.get_device(GPUS[2]) == torch.device("cuda:2")
     monkeypatch.setattr(context.current, "device", torch.device("cuda:0"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-2,GPU-0")
+    monkeypatch.setattr(context.current, "gpus", ["GPU-2", "GPU-0"])
     assert nbdist.get_device(GPUS[0]) == torch.device("cuda:1")
     with pytest.raises(ValueError, match="cannot see GPU 1"):
         nbdist.get_device(GPUS[1])
