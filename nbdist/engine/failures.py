@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import re
 import time
 import traceback
 
 import torch
+import torch.distributed as dist
 
+from nbdist.engine.groups import dead
+from nbdist.engine.groups.breaker import BROKEN
 from nbdist.engine.training import replicas
 from nbdist.errors import NbdistError, is_plumbing
 from nbdist.wire import codec
 from nbdist.wire.messages import Failure
 
-_CONNECTION_ERROR = re.compile(
-    r"gloo.*(Connection|closed|Timed out|Read error|timeout)"
+# torch gives most of these no type of their own.
+_LOST_CONNECTION = re.compile(
+    r"gloo/transport.*(Connection|closed|Timed out|Read error|timeout|Broken pipe)"
     r"|Application timeout caused pair closure"
-    r"|NCCL.*(abort|remote process|Connection)|[Ff]ailed to recv|Connection (was likely )?closed"
-    r"|process group was aborted",
+    rf"|NCCL.*(abort|remote process|Connection)|{BROKEN}",
     re.DOTALL,
 )
+_STORE_ERRORS = (dist.DistNetworkError, dist.DistStoreError)
+_GROUP_MODULES = ("torch.distributed.", "nbdist.engine.groups.")
 
 
 def describe(error: BaseException, device: torch.device, hint: str = "") -> Failure:
@@ -36,7 +42,12 @@ def describe(error: BaseException, device: torch.device, hint: str = "") -> Fail
     with contextlib.suppress(NbdistError):  # The text above is enough without it.
         parcel = codec.pack(error, "the exception").parcel
         exception = parcel if parcel.is_inline else None
-    connection = isinstance(error, RuntimeError) and _CONNECTION_ERROR.search(message)
+    from_peer = _is_from_peer(error)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, ValueError) and dead.is_left_behind(frames[-1].f_locals.get("group")):
+        hint = dead.LEFT_BEHIND  # torch says only that it does not know the group.
+    elif from_peer and dead.is_dead(dist.group.WORLD) and BROKEN not in message:
+        hint = BROKEN  # DDP and compiled code call gloo past our checks.
     return Failure(
         kind=type(error).__name__,
         message=f"{message}: {hint}" if hint else message,
@@ -44,10 +55,37 @@ def describe(error: BaseException, device: torch.device, hint: str = "") -> Fail
         time=time.time(),
         exception=exception,
         interrupted=isinstance(error, KeyboardInterrupt),
-        from_peer=bool(connection),
+        from_peer=from_peer,
         in_a_pass=replicas.came_in_a_pass(error),
-        ruined=not connection and _context_is_ruined(message, device),
+        ruined=not from_peer and _context_is_ruined(message, device),
     )
+
+
+def _is_from_peer(error: BaseException) -> bool:
+    """Whether a group raised it for a lost connection, or it quotes an error that is such."""
+    text, seen = _text(error), set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen and _text(link) in text:
+        if _is_lost_connection(link):
+            return True
+        seen.add(id(link))
+        link = link.__cause__ or link.__context__
+    return False
+
+
+def _is_lost_connection(error: BaseException) -> bool:
+    origin = error.__traceback__
+    if origin is None or not isinstance(error, RuntimeError):
+        return False
+    while origin.tb_next is not None:
+        origin = origin.tb_next
+    frame = origin.tb_frame
+    in_a_group = str(frame.f_globals.get("__name__")).startswith(_GROUP_MODULES)
+    instruction = frame.f_code.co_code[origin.tb_lasti : origin.tb_lasti + 1]
+    if not in_a_group and instruction == bytes([dis.opmap["RAISE_VARARGS"]]):
+        return False  # Python code raised it. A group's errors come out of a call to native code.
+    lost_store = in_a_group and isinstance(error, _STORE_ERRORS)
+    return lost_store or bool(_LOST_CONNECTION.search(_text(error)))
 
 
 def _text(error: BaseException) -> str:

@@ -97,7 +97,8 @@ class Rank:
                 notes = replicas.reset_models(every=resets)
                 self._groups.drop_retired()
                 self._cache.hold(False)
-                return notes, replicas.checksums(self._variables())
+                unchecked, checksums = replicas.checksums(self._variables())
+                return notes + unchecked, checksums
             case m.ListTouched():
                 return self._names.touched()
             case m.MarkLost(names, stamp):

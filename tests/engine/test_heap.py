@@ -1,4 +1,8 @@
+import collections
+import dataclasses
+import functools
 import gc
+import threading
 import types
 
 import pytest
@@ -10,6 +14,56 @@ def closure(value):
     return lambda: value
 
 
+def default(value):
+    return lambda positional=value, *, keyword=value: positional if positional is keyword else None
+
+
+def generator(value):
+    while True:
+        yield value
+
+
+def started(value):
+    running = generator(value)
+    next(running)
+    return running
+
+
+def local(value):
+    held = threading.local()
+    held.value = value
+    return held
+
+
+def class_attribute(value):
+    kind = type("Kind", (), {"value": value})
+
+    def read():
+        return kind.value
+
+    for _ in range(100):  # Python now remembers the answer, in this very bytecode.
+        read()
+    return read
+
+
+class Private:
+    __slots__ = "__value"
+
+    def __init__(self, value):
+        self.__value = value
+
+    def read(self):
+        return self.__value
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+Named = collections.namedtuple("Named", "value")
+
+
 @pytest.mark.parametrize(
     ("hold", "find"),
     [
@@ -19,6 +73,24 @@ def closure(value):
         (lambda x: [(x, (x,))], lambda held: held[0][1][0]),
         (lambda x: types.SimpleNamespace(a=x), lambda held: held.a),
         (closure, lambda held: held()),
+        (default, lambda held: held()),
+        (class_attribute, lambda held: held()),
+        (started, next),
+        (local, lambda held: held.value),
+        (Private, Private.read),
+        (Frozen, lambda held: held.value),
+        (Named, lambda held: held.value),
+        (lambda x: {x}, set.pop),
+        (lambda x: frozenset([x]), min),
+        (lambda x: {x: 1, "later": 2}, lambda held: next(iter(held))),
+        (
+            lambda x: collections.OrderedDict({(x,): 1, "later": 2}),
+            lambda held: next(iter(held))[0],
+        ),
+        (lambda x: collections.deque([x]), lambda held: held[0]),
+        (lambda x: functools.partial(closure, x), lambda held: held()()),
+        (lambda x: functools.partial(closure, value=x), lambda held: held()()),
+        (lambda x: types.MethodType(closure, x), lambda held: held()()),
     ],
 )
 def test_every_holder_gets_the_successor_even_one_that_gc_ignores(hold, find):
@@ -31,7 +103,7 @@ def test_every_holder_gets_the_successor_even_one_that_gc_ignores(hold, find):
 
 
 def test_the_slow_search_is_spared_when_every_holder_is_known(monkeypatch):
-    monkeypatch.delattr(heap, "_untracked_containers")
+    monkeypatch.delattr(heap, "_hidden_containers")
     old, new = [object()], object()
     held = [old[0], old[0]]
     heap.repoint(old, [new])

@@ -40,6 +40,11 @@ def install(spec: RankSpec) -> None:
         if os.getpid() != pid or group not in (None, dist.group.WORLD):
             destroy(group)
 
+    @around(dist, "_register_comm_hook")
+    def _(register: Any, reducer: Any, state: Any, hook: Any) -> None:
+        # The state is often a group. A repair can replace it in a list, but not in C++.
+        register(reducer, [hook, state], lambda held, bucket: held[0](held[1], bucket))
+
     dist.init_process_group = distributed_c10d.init_process_group
     dist.destroy_process_group = distributed_c10d.destroy_process_group
 

@@ -9,14 +9,19 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import signal
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as internals
 
+from nbdist.engine.groups import descriptors
+from nbdist.engine.groups.breaker import Breaker
 from nbdist.wire.traffic import GroupSpec, Operation
 
 Group = Any
@@ -28,6 +33,10 @@ init_process_group = internals.init_process_group
 destroy_process_group = internals.destroy_process_group
 _make_group: Any = internals._new_process_group_helper
 
+_TABLES = (
+    *("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_default_device"),
+    *("pg_to_tag", "tags_to_pg", "pg_coalesce_state"),
+)
 _UNUSED_TAG = 0x6E6264
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce")
 
@@ -52,32 +61,62 @@ def sequence_number(group: Group) -> int:
         return 0
 
 
-def on_new_group(notify: Callable[[GroupSpec], None]) -> None:
-    """`notify` hears of each sub-group before torch waits for its members."""
+def watch_new_groups(notify: Callable[[GroupSpec], None], breaker: Breaker) -> None:
+    """`notify` hears of each sub-group before torch waits for its members. A trip ends the wait."""
+    connect_gloo = internals.ProcessGroupGloo.__init__
+
+    def __init__(gloo: Any, store: Any, rank: int, size: int, *args: Any, **more: Any) -> None:
+        connect = partial(connect_gloo, gloo, store, rank, size, *args, **more)
+        if size == 1:
+            return connect()
+        descriptors.require(size)
+        # For a peer that dies after it has given its address, gloo waits until its timeout.
+        return breaker.wait_for(connect)
 
     def _new_process_group_helper(*args: Any, **options: Any) -> Any:
-        _, _, ranks, backend, _, name = args[:6]
+        size, _, ranks, backend, _, name = args[:6]
+        breaker.check()
         if ranks:
             extras = (options.get(key) for key in ("timeout", "pg_tag", "group_desc"))
             notify(GroupSpec(name, tuple(ranks), str(backend), *extras))
-        group, store = _make_group(*args, **options)
-        if store is not None and len(ranks) > 1:
-            _connect(group, store)
+        # An interrupt would leave a wait behind, which holds the store until the next abort.
+        with _signal_held(signal.SIGINT):
+            group, store = _make_group(*args, **options)
+            if store is not None and size > 1 and "nccl" in backends(group):
+                _connect_nccl(group, store, breaker)
         return group, store
 
+    internals.ProcessGroupGloo.__init__ = __init__  # type: ignore[assignment,method-assign]
     internals._new_process_group_helper = _new_process_group_helper
 
 
-def _connect(group: Group, store: Any) -> None:
+@contextlib.contextmanager
+def _signal_held(number: int) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _connect_nccl(group: Group, store: Any, breaker: Breaker) -> None:
     """NCCL would connect on first use, where a missing member is a wait that nothing can end.
 
-    So the members meet in the store first, which `Groups.abort` can close, as they do on gloo.
+    So the members meet in the store first, which an abort can hang up on, as they do on gloo.
     """
-    nccl = backends(group).get("nccl")
-    if nccl is not None and hasattr(nccl, "eager_connect_single_device"):
-        store.set(f"arrived/{group.rank()}", "")
-        store.wait([f"arrived/{rank}" for rank in range(group.size())])
-        nccl.eager_connect_single_device(torch.device("cuda", torch.cuda.current_device()))
+    device = torch.device("cuda", torch.cuda.current_device())
+
+    def connect() -> None:
+        torch.cuda.set_device(device)
+        # Not `eager_connect_single_device`, which would put all its messages in one queue.
+        group.allreduce([torch.zeros(1, device=device)]).wait()
+        torch.cuda.current_stream().synchronize()
+
+    descriptors.require(group.size())
+    store.set(f"arrived/{group.rank()}", "")
+    store.wait([f"arrived/{rank}" for rank in range(group.size())])
+    breaker.wait_for(connect)
 
 
 def uses_nccl(group: Group) -> bool:
@@ -97,20 +136,64 @@ def remake_groups(specs: tuple[GroupSpec, ...], count: int) -> None:
     _, store = internals._world.pg_map[internals._get_default_group()]
     for spec in specs:
         if dist.get_rank() in spec.ranks:
-            group, own_store = _make_group(
+            group, _ = internals._new_process_group_helper(
                 len(spec.ranks),
                 spec.ranks.index(dist.get_rank()),
                 list(spec.ranks),
                 dist.Backend(spec.backend),
                 store,
-                spec.name,
+                cast(Any, spec.name),
                 timeout=spec.timeout,
                 pg_tag=spec.tag,
                 group_desc=spec.description,
             )
-            _connect(group, own_store)
             internals._world.pg_group_ranks[group] = {r: i for i, r in enumerate(spec.ranks)}
     internals._world.group_count = count
+
+
+@dataclass(frozen=True)
+class Registry:
+    """What torch knows of this process's groups."""
+
+    default: Group = None
+    count: int = 0
+    tables: dict[str, dict[Any, Any]] = field(default_factory=dict)
+
+
+def swap_registry(new: Registry) -> Registry:
+    """Unlike `destroy_process_group`, this waits for nothing and can be undone."""
+    world = internals._world
+    tables = {name: getattr(world, name) for name in _TABLES if hasattr(world, name)}
+    old = Registry(world.default_pg, world.group_count, {n: dict(t) for n, t in tables.items()})
+    for name, table in tables.items():
+        table.clear()
+        table.update(new.tables.get(name, {}))
+    world.group_count = new.count
+    internals._update_default_pg(new.default)
+    torch._C._distributed_c10d._unregister_all_process_groups()
+    for name, group in groups().items():
+        torch._C._distributed_c10d._register_process_group(cast(Any, name), group)
+    return old
+
+
+def unconnected(backend: str, rank: int, size: int) -> Registry:
+    """A default group that knows its rank and size, and can do nothing."""
+    store = torch._C._distributed_c10d.HashStore()
+    make: Any = dist.ProcessGroup
+    try:
+        group = make(store, rank, size)
+    except TypeError:  # Before torch 2.6.
+        group = make(store, rank, size, make.Options(backend=backend))
+    group._set_group_name("0")
+    entries = {
+        "pg_map": (dist.Backend(backend), store),
+        "pg_names": "0",
+        "pg_group_ranks": {r: r for r in range(size)},
+        "pg_backend_config": str(internals.BackendConfig(dist.Backend(backend))),
+        "pg_to_tag": "ptd:0",
+    }
+    tables: dict[str, Any] = {name: {group: entry} for name, entry in entries.items()}
+    return Registry(group, 1, {**tables, "tags_to_pg": {"": [group], "ptd:0": [group]}})
 
 
 def abort(all_groups: list[Group]) -> None:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import sys
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
 from gc import get_referents
 from itertools import compress, filterfalse
-from types import CellType, FrameType
+from types import CellType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
 from typing import Any
+
+_IMMUTABLE = (tuple, frozenset, MethodType)
 
 
 def instances(*kinds: type) -> list[Any]:
@@ -24,21 +29,26 @@ def _of_types(values: list[Any], kinds: set[type]) -> list[Any]:
 
 
 def repoint(old: list[Any], successors: list[Any]) -> None:
-    """Make every dict, list, tuple, attribute and closure that holds an old object hold the new."""
-    untracked = None
-    while old:
+    """Make whatever holds an old object hold its successor, wherever Python lets us."""
+    hidden = None
+    while old and _has_other_holders(old, []):
         new = dict(zip(map(id, old), successors, strict=True))
         holders = _holders(old, gc.get_referrers(*old))
         if _has_other_holders(old, holders):
-            untracked = _untracked_containers() if untracked is None else untracked
-            holders += _holders(old, untracked)
-        # A tuple cannot change, so it is itself replaced in the next round.
-        old = [holder for holder in holders if isinstance(holder, tuple)]
-        successors = [_with(items, new) for items in old]
+            hidden = _hidden_containers() if hidden is None else hidden
+            holders += _holders(old, hidden)
+        holders = list({id(holder): holder for holder in holders if holder is not hidden}.values())
+        # What cannot change is itself replaced in the next round.
+        old = [holder for holder in holders if issubclass(type(holder), _IMMUTABLE)]
+        successors = [_rebuilt(holder, partial(_successor, new)) for holder in old]
         for holder in holders:
-            if holder is not untracked:
-                _swap(holder, new)
+            with contextlib.suppress(Exception):  # It keeps a dead group, whose use says so.
+                _swap(holder, partial(_successor, new))
         holder = holders = []
+
+
+def _successor(new: dict[int, Any], value: Any) -> Any:
+    return new.get(id(value), value)
 
 
 def _holders(old: list[Any], suspects: list[Any]) -> list[Any]:
@@ -54,10 +64,16 @@ def _has_other_holders(old: list[Any], holders: list[Any]) -> bool:
     return any(sys.getrefcount(item) - seen[id(item)] != usual for item in old)
 
 
-def _untracked_containers() -> list[Any]:
-    """gc.get_referrers misses dicts and tuples that hold only untracked objects, as groups are."""
-    found: dict[int, Any] = {}
-    level = gc.get_objects()
+def _hidden_containers() -> list[Any]:
+    """What gc.get_referrers misses.
+
+    It does not track dicts and tuples that hold only untracked objects, as groups are. And the
+    modules that the keeper imported are frozen.
+    """
+    modules = _of_types(get_referents(*list(sys.modules.values())), {dict})
+    frozen = [*modules, *_of_types(get_referents(*modules), {dict, list, set})]
+    found: dict[int, Any] = dict(zip(map(id, frozen), frozen, strict=True))
+    level = gc.get_objects() + frozen
     while level:
         level = list(filterfalse(gc.is_tracked, _of_types(get_referents(*level), {dict, tuple})))
         level = list(dict(zip(map(id, level), level, strict=True)).values())
@@ -65,24 +81,78 @@ def _untracked_containers() -> list[Any]:
     return list(found.values())
 
 
-def _with(items: tuple[Any, ...], new: dict[int, Any]) -> tuple[Any, ...]:
-    return tuple.__new__(type(items), [new.get(id(item), item) for item in items])
+def _rebuilt(holder: Any, successor: Callable[[Any], Any]) -> Any:
+    if isinstance(holder, MethodType):
+        return MethodType(successor(holder.__func__), successor(holder.__self__))
+    base: Any = tuple if isinstance(holder, tuple) else frozenset
+    try:
+        copy = base.__new__(type(holder), map(successor, base.__iter__(holder)))
+    except TypeError:  # A type that only its own library can make.
+        return base(map(successor, base.__iter__(holder)))
+    getattr(copy, "__dict__", {}).update(getattr(holder, "__dict__", {}))
+    return copy
 
 
-def _swap(holder: Any, new: dict[int, Any]) -> None:
+def _swap(holder: Any, successor: Callable[[Any], Any]) -> None:
+    _swap_attributes(holder, successor)
     if isinstance(holder, dict):
-        for key, value in list(dict.items(holder)):
-            if id(key) in new:
-                holder[new[id(key)]] = new.get(id(value), holder.pop(key))
-            elif id(value) in new:
-                holder[key] = new[id(value)]
+        _swap_items(holder, successor)
     elif isinstance(holder, list):
-        holder[:] = [new.get(id(item), item) for item in holder]
+        list.__setitem__(holder, slice(None), list(map(successor, list.__iter__(holder))))
+    elif isinstance(holder, (set, deque)):
+        items = list(map(successor, holder))
+        holder.clear()
+        holder.update(items) if isinstance(holder, set) else holder.extend(items)
     elif isinstance(holder, CellType):
-        holder.cell_contents = new[id(holder.cell_contents)]
-    elif not isinstance(holder, (tuple, FrameType)):
-        slots = [name for cls in type(holder).__mro__ for name in vars(cls).get("__slots__", ())]
-        for name in (*getattr(holder, "__dict__", ()), *slots, "__defaults__"):
-            with contextlib.suppress(AttributeError, TypeError):
-                if id(value := object.__getattribute__(holder, name)) in new:
-                    object.__setattr__(holder, name, new[id(value)])
+        holder.cell_contents = successor(holder.cell_contents)
+    elif isinstance(holder, FunctionType):
+        holder.__defaults__ = successor(holder.__defaults__)
+    elif isinstance(holder, partial):
+        state = successor(holder.func), successor(holder.args), holder.keywords, vars(holder)
+        holder.__setstate__(state)  # type: ignore[attr-defined]
+    elif isinstance(holder, GeneratorType) and not holder.gi_running:
+        _swap_locals(holder.gi_frame, successor)
+
+
+def _swap_attributes(holder: Any, successor: Callable[[Any], Any]) -> None:
+    """Past any `__setattr__`, so that frozen objects follow too."""
+    for kind in type(holder).__mro__:
+        for slot in _of_types(list(vars(kind).values()), {MemberDescriptorType}):
+            with contextlib.suppress(AttributeError):  # It is empty, or read-only.
+                if successor(value := slot.__get__(holder)) is not value:
+                    slot.__set__(holder, successor(value))
+    with contextlib.suppress(AttributeError):
+        if type(attributes := object.__getattribute__(holder, "__dict__")) is dict:
+            _swap_items(attributes, successor)
+
+
+def _swap_items(holder: dict[Any, Any], successor: Callable[[Any], Any]) -> None:
+    items = list(dict.items(holder))
+    if any(successor(key) is not key for key, _ in items):
+        items = list(holder.items())
+        holder.clear()  # All are put back, to keep their order.
+        for key, value in items:
+            holder[successor(key)] = successor(value)
+        return
+    changes = {key: successor(value) for key, value in items if successor(value) is not value}
+    # Python caches a class's attributes without owning them, and would use a freed one.
+    for owner in _classes_with(holder) if changes else ():
+        for name, value in changes.items():
+            type.__setattr__(owner, name, value)
+    dict.update(holder, changes)
+
+
+def _classes_with(namespace: dict[Any, Any]) -> list[type]:
+    if "__module__" not in namespace:
+        return []
+    return [owner for owner in gc.get_referrers(namespace) if issubclass(type(owner), type)]
+
+
+def _swap_locals(frame: FrameType | None, successor: Callable[[Any], Any]) -> None:
+    if frame is not None:
+        variables = frame.f_locals
+        for name, value in list(variables.items()):
+            if successor(value) is not value:
+                variables[name] = successor(value)
+        if sys.version_info < (3, 13):  # Until then, f_locals is a copy.
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)

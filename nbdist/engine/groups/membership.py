@@ -2,6 +2,9 @@
 
 A repair gives every group a successor with the same name and members, on a new store, and points
 users' objects at it. Nothing that was in flight on the old connections can meet a new collective.
+
+torch always has groups. Between an abort and the next good join they are the dead ones, which
+still know their ranks. A join that fails puts those back, so it can be tried any number of times.
 """
 
 from __future__ import annotations
@@ -16,16 +19,17 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from nbdist.engine.groups import c10d, heap
+from nbdist.engine.groups import c10d, dead, descriptors, heap
+from nbdist.engine.groups.breaker import Breaker
 from nbdist.engine.groups.messaging import Messaging
-from nbdist.wire.launch import RankSpec
+from nbdist.wire.launch import Address, RankSpec
 from nbdist.wire.messages import Layout
 from nbdist.wire.traffic import NEW_GROUP, GroupSpec, Operation, Traffic
 
 # The pool finds deadlocks itself, so a rank may wait for a slow one for as long as it takes.
 _PATIENCE = timedelta(days=24)
+_CONNECT_SECONDS = 30
 
 
 class Groups:
@@ -34,19 +38,23 @@ class Groups:
         self._device = device
         self._address = address
         self._server: Any = None
-        self._old: dict[str, c10d.Group] = {}
+        self._store: Address | None = None
         self._retired: list[Any] = []
         self._specs: dict[str, GroupSpec] = {}
         self._baseline: dict[str, int] = {}
-        self._joined_at = 0
+        self._joined_at = 0  # Stays 0 until it first joins.
+        self._left = True
         self._aborting = threading.Lock()
-        self._aborted = False
-        self._messaging = Messaging()
-        c10d.on_new_group(lambda spec: self._specs.update({spec.name: spec}))
+        self._breaker = Breaker()
+        self._messaging = Messaging(self._breaker)
+        c10d.watch_new_groups(lambda spec: self._specs.update({spec.name: spec}), self._breaker)
+        c10d.swap_registry(c10d.unconnected(spec.backend, spec.rank, spec.world_size))
+        self.abort()
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
-    def open_store(self) -> tuple[str, int]:
+    def open_store(self) -> Address:
         """Rank 0 hosts the store, apart from its own client, so that `abort` can close it."""
+        descriptors.require(self._spec.world_size)
         listener = socket.create_server((self._address, 0), backlog=1024)  # Not every interface.
         port = listener.getsockname()[1]
         self._server = c10d.TCPStore(
@@ -59,10 +67,36 @@ class Groups:
         )
         return self._address, port
 
-    def join(self, address: tuple[str, int], layout: Layout) -> None:
+    def join(self, address: Address, layout: Layout) -> None:
+        """Follows `leave`, unless it is the first. If it fails, the rank is as it was before."""
+        with self._aborting:
+            before, specs = c10d.swap_registry(c10d.Registry()), dict(self._specs)
+            self._store = address
+            self._breaker.reset()
+        try:
+            self._connect(address, layout)
+        except BaseException:
+            self.abort()
+            _drop([c10d.backends(group) for group in c10d.groups().values()])
+            with self._aborting:
+                c10d.swap_registry(before)
+                self._specs = specs
+            raise
+        old = {name: group for group, name in before.tables["pg_names"].items()}
+        del before  # Its tables would be searched as if they were the user's.
+        self._specs = {spec.name: spec for spec in layout.groups}
+        self._messaging.reset()
+        new = c10d.groups()
+        self._baseline = {name: c10d.sequence_number(group) for name, group in new.items()}
+        self._joined_at, self._left = time.time_ns(), False
+        self._retired += map(c10d.backends, old.values())
+        names = old.keys() & new.keys()
+        heap.repoint([old.pop(name) for name in names], [new[name] for name in names])
+
+    def _connect(self, address: Address, layout: Layout) -> None:
+        descriptors.require(self._spec.world_size)
         os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
-        self._aborted = False
-        store = c10d.TCPStore(*address, timeout=_PATIENCE, use_libuv=False)
+        store = self._breaker.wait_for(lambda: _reach_store(address))
         excepthook = sys.excepthook
         c10d.init_process_group(
             self._spec.backend,
@@ -72,53 +106,40 @@ class Groups:
             timeout=_PATIENCE,
         )
         sys.excepthook = excepthook  # torch wraps it anew each time.
-        if self._spec.backend == "nccl":  # It connects on first use, a wait that nothing can end.
-            dist.all_reduce(torch.zeros(1, device=self._device))
-            torch.cuda.synchronize(self._device)
         c10d.remake_groups(layout.groups, layout.group_count)
-        self._specs = {spec.name: spec for spec in layout.groups}
-        self._messaging.reset()
-        new = c10d.groups()
-        self._baseline = {name: c10d.sequence_number(group) for name, group in new.items()}
-        self._joined_at = time.time_ns()
-        if self._old:
-            self._hand_over(new)
-
-    def _hand_over(self, new: dict[str, c10d.Group]) -> None:
-        names = self._old.keys() & new.keys()
-        old = [self._old[name] for name in names]
-        self._old = {}
-        heap.repoint(old, [new[name] for name in names])
+        self._breaker.check()
 
     def abort(self) -> None:
+        """From any thread, in any state, any number of times."""
         with self._aborting:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
-            self._server = None  # Frees ranks that wait in new_group.
-            self._messaging.abort()
-            if not self._aborted:
-                self._aborted = True
-                c10d.abort(list(c10d.groups().values()))
+            self._breaker.trip()
+            if self._store is not None:
+                descriptors.hang_up_on(self._store)
+            self._server = None
+            living = [group for group in c10d.groups().values() if not dead.is_dead(group)]
+            for group in living:
+                dead.declare(group)
+            c10d.abort(living)
 
     def leave(self) -> Layout:
-        current = c10d.groups()
-        if not dist.is_initialized():
-            return Layout(group_count=0)
         self.abort()
-        layout = Layout(
+        self._left = True
+        if not self._joined_at:
+            return Layout(group_count=0)
+        current = c10d.groups()
+        return Layout(
             tuple(s for s in self._specs.values() if s.name in current), c10d.group_count()
         )
-        self._old = {**current, **self._old}
-        self._retired += map(c10d.backends, current.values())
-        c10d.destroy_process_group()
-        return layout
 
     def drop_retired(self) -> None:
-        """On a thread, since a backend's destructor waits for its workers."""
         retired, self._retired = self._retired, []
-        threading.Thread(target=retired.clear, daemon=True).start()
+        _drop(retired)
 
     def traffic(self) -> Traffic:
+        if self._left:
+            return Traffic()
         groups = c10d.groups()
         spent = self._messaging.uncollective
         members = {name: c10d.members(group) for name, group in groups.items()}
@@ -137,5 +158,18 @@ class Groups:
         return Traffic(members, counts, sent, received, making)
 
     def operations(self) -> tuple[Operation, ...]:
-        recorded = c10d.recorded_operations(self._spec.backend)
+        recorded = [] if self._left else c10d.recorded_operations(self._spec.backend)
         return tuple(operation for created, operation in recorded if created > self._joined_at)
+
+
+def _reach_store(address: Address) -> Any:
+    # torch would keep trying a store that is gone, and log each try.
+    socket.create_connection(address, _CONNECT_SECONDS).close()
+    store = c10d.TCPStore(*address, timeout=timedelta(seconds=_CONNECT_SECONDS), use_libuv=False)
+    store.set_timeout(_PATIENCE)
+    return store
+
+
+def _drop(backends: list[Any]) -> None:
+    """On a thread, since a backend's destructor waits for its workers."""
+    threading.Thread(target=backends.clear, daemon=True).start()

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 import torch.distributed as dist
 
 from nbdist.engine.groups import c10d
+from nbdist.engine.groups.breaker import Breaker
 from nbdist.wire.traffic import ANYONE
 
 Key = tuple[str, int, int]
 
 
 class Messaging:
-    def __init__(self) -> None:
+    def __init__(self, breaker: Breaker) -> None:
         self.sent: Counter[Key] = Counter()
         self.received: Counter[Key] = Counter()
         self.uncollective: Counter[str] = Counter()  # Sequence numbers that these took up.
-        self._aborted: Future[None] = Future()
+        self._breaker = breaker
         self._met: set[tuple[str, int]] = set()
         self._wrap("send", self.sent, lambda _, peer, tag=0: (peer, tag))
         self._wrap("recv", self.received, lambda _, peer, tag=0: (peer, tag))
         self._wrap("recv_anysource", self.received, lambda _, tag=0: (ANYONE, tag))
         self._wrap("monitored_barrier", Counter(), lambda *_: (ANYONE, 0))
 
-    def abort(self) -> None:
-        if not self._aborted.done():
-            self._aborted.set_result(None)
-
     def reset(self) -> None:
         for record in (self.sent, self.received, self.uncollective, self._met):
             record.clear()
-        self._aborted = Future()
 
     def _wrap(
         self, method: str, counter: Counter[Key], address: Callable[..., tuple[int, int]]
@@ -61,7 +55,7 @@ class Messaging:
                 raise
             finally:
                 self.uncollective[group.group_name] += c10d.sequence_number(group) - before
-            return _AnySender(work, self._aborted) if method == "recv_anysource" else work
+            return _AnySender(work, self._breaker) if method == "recv_anysource" else work
 
         setattr(dist.ProcessGroup, method, counted)
 
@@ -69,25 +63,14 @@ class Messaging:
 class _AnySender:
     """A receive from any rank. Closing connections does not free it, so a spare thread waits."""
 
-    def __init__(self, work: Any, aborted: Future[None]) -> None:
+    def __init__(self, work: Any, breaker: Breaker) -> None:
         self._work = work
-        self._aborted = aborted
+        self._breaker = breaker
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._work, name)
 
     def wait_for_any_sender(self, *args: Any, **kwargs: Any) -> Any:
-        outcome: Future[Any] = Future()
-
-        def receive() -> None:
-            try:
-                outcome.set_result(self._work.wait(*args, **kwargs))
-            except RuntimeError as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=receive, daemon=True).start()
-        if outcome not in wait([outcome, self._aborted], return_when=FIRST_COMPLETED).done:
-            raise RuntimeError("the process group was aborted")
-        return outcome.result()
+        return self._breaker.wait_for(lambda: self._work.wait(*args, **kwargs), grace=0)
 
     wait = wait_for_any_sender

@@ -51,16 +51,19 @@ def reset_models(*, every: bool) -> list[str]:
     return notes
 
 
-def checksums(variables: dict[str, Any]) -> dict[str, bytes]:
-    """One for each variable that is, or wraps, a DDP model over all the ranks."""
-    found = {}
+def checksums(variables: dict[str, Any]) -> tuple[list[str], dict[str, bytes]]:
+    """One for each variable that is, or wraps, a DDP model over all the ranks, or else a note."""
+    notes, found = [], {}
     for name, value in variables.items():
-        if kinds.is_module(value) and hasattr(value, "_modules"):
-            model = value._modules.get("_orig_mod", value)  # As torch.compile wraps it.
-            replicated = isinstance(model, DistributedDataParallel)
-            if replicated and model.process_group is torch.distributed.group.WORLD:
-                found[name] = _checksum(model)
-    return found
+        try:
+            if kinds.is_module(value) and hasattr(value, "_modules"):
+                model = value._modules.get("_orig_mod", value)  # As torch.compile wraps it.
+                replicated = isinstance(model, DistributedDataParallel)
+                if replicated and model.process_group is torch.distributed.group.WORLD:
+                    found[name] = _checksum(model)
+        except Exception as error:
+            notes.append(f"the replicas of `{name}` could not be compared ({error!r})")
+    return notes, found
 
 
 def _checksum(model: DistributedDataParallel) -> bytes:
