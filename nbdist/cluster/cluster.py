@@ -13,13 +13,13 @@ import shutil
 import signal
 import tempfile
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from nbdist.cluster import loop
 from nbdist.cluster.link import Gone, Link
-from nbdist.cluster.members import Host, Member, State
+from nbdist.cluster.members import Host, Member
 from nbdist.cluster.processes import Process, module_command
 from nbdist.cluster.sites import Launch, LocalSite, Site
 from nbdist.cluster.wiring import Wiring
@@ -27,7 +27,6 @@ from nbdist.devices.selection import default_backend
 from nbdist.errors import NbdistError, SpecError
 from nbdist.wire import messages as m
 from nbdist.wire.launch import SILENCE_SECONDS, SPEC_VARIABLE, HostSpec, RankSpec, keeper_address
-from nbdist.wire.traffic import Traffic
 
 T = TypeVar("T")
 _TAIL_CHARACTERS = 4000
@@ -74,7 +73,7 @@ class Cluster:
         wiring.release()
         self._watch_hosts()
         self.members = self._assign_ranks(hellos, backend)
-        await asyncio.gather(*(self.spawn(member) for member in self.members))
+        await asyncio.gather(*(self._spawn(member) for member in self.members))
 
     async def _greetings(self) -> list[m.Hello]:
         while True:
@@ -115,18 +114,39 @@ class Cluster:
             for rank, (host, local) in enumerate(places)
         ]
 
-    async def spawn(self, member: Member) -> None:
-        """Start the rank's process, for the first time or in place of a dead one."""
+    async def _spawn(self, member: Member, greeting: m.Request[None] | None = None) -> None:
         member.spec = replace(member.spec, address=str(uuid.uuid4()))
-        member.state, member.death, member.traffic = State.STARTING, None, Traffic()
+        member.pid, member.death = 0, None
         try:
             member.pid = await self.ask_keeper(member.host, m.Spawn(member.spec))
             member.uuid = (await self._first_answer(member.rank, m.Ping())).uuid
-            await self._first_answer(member.rank, m.Probe())
+            await self._first_answer(member.rank, m.Pulse())
+            if greeting is not None:
+                await self.ask(member.rank, greeting)
         except Gone as gone:
             death = self.members[member.rank].death
             cause = death and (death.last_output.strip() or f"exit code {death.exit_code}")
             raise NbdistError(f"rank {member.rank} failed to start:\n{cause or gone}") from None
+        member.ready = member.death is None
+
+    async def respawn(self, rank: int, greeting: m.Request[None]) -> None:
+        """Start a dead rank's successor. If that fails, no process is left."""
+        member = self.members[rank]
+        death = member.death
+        try:
+            await self._spawn(member, greeting)
+        except NbdistError:
+            if member.pid and not member.death:
+                self.kill(rank)
+                with contextlib.suppress(Gone):
+                    while True:
+                        await self.ask(rank, m.Pulse())
+            member.death = member.death or death
+            raise
+        member.replacements += 1
+
+    def kill(self, rank: int) -> None:
+        self.ask_keeper(self.members[rank].host, m.Kill(rank))
 
     async def _first_answer(self, rank: int, request: m.Request[T]) -> T:
         """The controller drops what it cannot route yet, and is silent when an engine connects."""
@@ -143,7 +163,7 @@ class Cluster:
 
     def ask(self, rank: int, request: m.Request[T]) -> asyncio.Future[T]:
         member = self.members[rank]
-        gone = f"rank {rank} is dead" if member.state is State.DEAD else ""
+        gone = f"rank {rank} is dead" if member.death else ""
         return self._ask(member.spec.address.encode(), request, gone)
 
     def ask_keeper(self, host: int, request: m.Request[T]) -> asyncio.Future[T]:
@@ -156,15 +176,16 @@ class Cluster:
             self._link.give_up(self.broken or gone, address)
         return future
 
-    def ask_each(self, ranks: Iterable[int], request: m.Request[T]) -> Awaitable[list[T]]:
-        return asyncio.gather(*(self.ask(rank, request) for rank in ranks))
-
     def tell(self, rank: int, request: m.Request[Any]) -> None:
         assert self._link is not None
         self._link.tell(self.members[rank].spec.address.encode(), request)
 
+    def tell_living(self, request: m.Request[Any]) -> None:
+        for rank in self.living():
+            self.tell(rank, request)
+
     def living(self) -> list[int]:
-        return [member.rank for member in self.members if member.state is not State.DEAD]
+        return [member.rank for member in self.members if member.ready]
 
     def _on_event(self, keeper: bytes, rank: int | None, event: m.Event) -> None:
         index = int(keeper.rpartition(b"-")[2])
@@ -184,7 +205,7 @@ class Cluster:
         if isinstance(event, m.Printed):
             member.last_output = (member.last_output + event.text)[-_TAIL_CHARACTERS:]
         elif isinstance(event, m.Died):
-            member.state, member.death = State.DEAD, event
+            member.ready, member.death = False, event
             self._link.give_up(f"rank {member.rank} died", member.spec.address.encode())
         self.on_event(member.rank, event)
 
@@ -233,7 +254,7 @@ class Cluster:
     def _shut(self, why: str) -> None:
         self.broken = self.broken or why
         for member in self.members:
-            member.state = State.DEAD
+            member.ready = False
         if self._link is not None:
             self._link.close()
         if self._wiring is not None:

@@ -18,7 +18,7 @@ _WINDOW = 4  # Pieces in flight to one process, which bounds the controller's me
 
 
 class Courier:
-    """Serves one call. `progress` hears of bytes moved and bytes to move, and may raise to stop."""
+    """Serves one call. `progress` hears of bytes moved and bytes to move."""
 
     def __init__(self, cluster: Cluster, progress: Callable[[int, int], None]) -> None:
         self._cluster = cluster
@@ -43,7 +43,7 @@ class Courier:
             if (host, segment.id) not in self._on_hosts:
                 upload = self._upload(segment, lambda piece: self._cluster.ask_keeper(host, piece))
                 self._on_hosts[host, segment.id] = asyncio.create_task(upload)
-            if there := await self._on_hosts[host, segment.id]:
+            if there := await asyncio.shield(self._on_hosts[host, segment.id]):
                 return there
         self._on_ranks.append((rank, segment.id))
         await self._upload(segment, lambda piece: self._cluster.ask(rank, piece))
@@ -119,7 +119,8 @@ class Courier:
 
     def finish(self) -> None:
         """Drop the copies that keepers hold, and pieces that a rank never opened."""
-        for host, segment in self._on_hosts:
+        for (host, segment), upload in self._on_hosts.items():
+            upload.cancel()
             self._cluster.ask_keeper(host, m.Release((segment,)))
         for rank, segment in self._on_ranks:
             self._cluster.tell(rank, m.Release((segment,)))

@@ -1,4 +1,4 @@
-"""The one thread on which all pools talk to their ranks, whatever the notebook is doing."""
+"""The two threads that serve all pools, whatever the notebook is doing."""
 
 from __future__ import annotations
 
@@ -14,13 +14,23 @@ T = TypeVar("T")
 
 
 @functools.cache
-def io_loop() -> asyncio.AbstractEventLoop:
+def _running(name: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="nbdist", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
 
 
-os.register_at_fork(after_in_child=io_loop.cache_clear)
+os.register_at_fork(after_in_child=_running.cache_clear)
+
+
+def io_loop() -> asyncio.AbstractEventLoop:
+    """Talks to the ranks and runs the supervisor, so nothing on it may be slow."""
+    return _running("nbdist")
+
+
+def output_loop() -> asyncio.AbstractEventLoop:
+    """Draws, and writes to streams and files, any of which may block."""
+    return _running("nbdist-output")
 
 
 def schedule(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -31,5 +41,9 @@ def soon(callback: Callable[..., object], *args: Any) -> None:
     io_loop().call_soon_threadsafe(callback, *args)
 
 
-def later(seconds: float, callback: Callable[[], object]) -> None:
-    soon(io_loop().call_later, seconds, callback)
+def draw(callback: Callable[..., object], *args: Any) -> None:
+    output_loop().call_soon_threadsafe(callback, *args)
+
+
+def draw_later(seconds: float, callback: Callable[[], object]) -> None:
+    draw(output_loop().call_later, seconds, callback)

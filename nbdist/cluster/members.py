@@ -1,29 +1,12 @@
-"""What the notebook knows of each host and rank."""
+"""What the notebook knows of each host's and each rank's process."""
 
 from __future__ import annotations
 
-import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nbdist.devices.device import Device
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.messages import Died, Hello
-from nbdist.wire.traffic import Traffic
-
-
-class State(enum.Enum):
-    """A rank's state.
-
-    STARTING -> IDLE -> RUNNING <-> WAITING, and from either of those to IDLE or FAILED.
-    FAILED is idle after an error. Any state -> DEAD -> STARTING, unless the host is lost.
-    """
-
-    STARTING = "starting"
-    IDLE = "idle"
-    RUNNING = "running"
-    WAITING = "waiting"
-    FAILED = "failed"
-    DEAD = "dead"
 
 
 @dataclass
@@ -43,11 +26,10 @@ class Host:
 class Member:
     spec: RankSpec
     hostname: str
-    state: State = State.STARTING
+    ready: bool = False  # Its process has started, and answers.
     pid: int = 0
     uuid: str | None = None
     last_output: str = ""
-    traffic: Traffic = field(default_factory=Traffic)  # As of the end of its last call.
     death: Died | None = None
     replacements: int = 0
 

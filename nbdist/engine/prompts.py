@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import builtins
 import getpass
 import pdb
@@ -19,13 +20,23 @@ class Prompts:
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
         self.answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        builtins.input = lambda prompt="": self._ask(Prompt(str(prompt)))
-        getpass.getpass = lambda prompt="Password: ", stream=None: self._ask(Prompt(prompt, True))
+        self.interrupted = 0  # Tells a prompt that came after a stop from one that it ended.
+        builtins.input = self._input
+        getpass.getpass = lambda prompt="Password: ", stream=None: self._ask(prompt, password=True)
         sys.breakpointhook = _breakpoint
 
-    def _ask(self, prompt: Prompt) -> str:
+    def _input(self, prompt: object = "") -> str:
+        debugger = isinstance(sys._getframe(1).f_locals.get("self"), bdb.Bdb)
+        try:
+            return self._ask(str(prompt), debugger=debugger)
+        except KeyboardInterrupt:
+            if debugger:  # It would only ask again. The end of input makes it quit.
+                raise EOFError from None
+            raise
+
+    def _ask(self, text: str, *, password: bool = False, debugger: bool = False) -> str:
         self.answers = queue.SimpleQueue()  # Drops a late answer to an interrupted prompt.
-        self._uplink.send(prompt)
+        self._uplink.send(Prompt(text, password, debugger, self.interrupted))
         answer = self.answers.get()
         if answer is None:
             raise EOFError("the notebook cannot take input here")

@@ -113,7 +113,10 @@ class Rank:
         match request:
             case m.Probe():
                 return self._snapshot()
+            case m.Pulse():
+                return None
             case m.Interrupt(stamp):
+                self._prompts.interrupted = stamp
                 return self._interrupts.request(stamp)
             case m.Abort():
                 return self._groups.abort()

@@ -150,7 +150,7 @@ class Commands:
         print(repr(self._session.restart())[1:-1])
 
     def interrupt(self) -> None:
-        self._session.require()._dispatcher.interrupt()
+        self._session.require()._control.interrupt()
 
     def status(self) -> None:
         from nbdist.notebook.reports import status
@@ -168,7 +168,7 @@ class Commands:
         from nbdist.engine import tasks
 
         pool = self._session.require()
-        failed = pool._dispatcher.last_failed
+        failed = pool._control.last_failed
         chosen = failed[:1] if rank is None else parse_ranks(rank, pool.number_of_devices)
         if len(chosen) != 1 or not failed:
             raise SpecError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbdist.cluster import loop
 from nbdist.pool.device_pool import DevicePool
 from nbdist.supervisor.places import format_stacks
 
@@ -16,18 +15,19 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def status(pool: DevicePool) -> str:
-    waiting = pool._supervisor.waiting
+    now = pool._control.status()
     rows: list[Sequence[object]] = [("rank", "host", "device", "state", "pid", "uuid")]
-    for member in pool._cluster.members:
-        device, state = member.device, member.state.value
+    for rank in now.ranks:
+        device, state = rank.device, rank.status.value
         name = f"GPU {device.id}: {device.name}" if device.is_gpu else "CPU"
-        if member.rank in waiting:
-            state += f" in {waiting[member.rank].operation}"
-        rows.append((member.rank, member.hostname, name, state, member.pid, member.uuid or "-"))
-    footer = pool._cluster.broken or f"backend: {pool._cluster.members[0].spec.backend}"
-    return f"{table(rows)}\n{footer}"
+        if rank.silent:
+            state += ", not answering"
+        elif rank.wait:
+            state += f" in {rank.wait.operation}"
+        rows.append((rank.rank, rank.host, name, state, rank.pid, rank.uuid or "-"))
+    footer = [] if now.broken else [f"backend: {now.backend}"]
+    return "\n".join(filter(None, [table(rows), *footer, now.trouble]))
 
 
 def stacks(pool: DevicePool) -> str:
-    snapshots = loop.schedule(pool._supervisor.watcher.snapshots(patience=2)).result()
-    return format_stacks({rank: snapshots.get(rank) for rank in range(pool.number_of_devices)})
+    return format_stacks(pool._control.stacks())

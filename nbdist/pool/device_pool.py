@@ -31,6 +31,7 @@ class DevicePool(View):
     """
 
     _chosen: Sequence[Device] = ()
+    _sees_whole_group = True
 
     def __init__(
         self,
@@ -64,10 +65,10 @@ class DevicePool(View):
         return pool
 
     def _open(self, request: PoolRequest) -> None:
-        cluster, dispatcher = startup.start(request)
+        cluster, dispatcher = startup.start(request, sees_whole_group=self._sees_whole_group)
         super().__init__(cluster, dispatcher, tuple(range(len(cluster.members))), None)
         self._request = request
-        self._supervisor = dispatcher.supervisor
+        self._control = dispatcher.control
         self._names = dispatcher.names
         self._owner = os.getpid()
         self._client: Any = None
@@ -91,7 +92,7 @@ class DevicePool(View):
     @property
     def metrics(self) -> list[dict[str, float]]:
         """A row for each `nbdist.log` call: its rank, step and values."""
-        return [dict(row) for row in list(self._supervisor.metrics)]
+        return [dict(row) for row in list(self._dispatcher.supervisor.switchboard.metrics)]
 
     @property
     def client(self) -> Any:

@@ -5,6 +5,7 @@ Cells, `run` and `map` all go through here.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -19,25 +20,32 @@ from nbdist.names.names import Names
 from nbdist.names.reads import Usage
 from nbdist.output.console import Console
 from nbdist.pool import waiting
+from nbdist.pool.control import Control
 from nbdist.pool.job import Job
 from nbdist.supervisor import report
-from nbdist.supervisor.call import ANY_RANK, Call
+from nbdist.supervisor.actions import Outcome
+from nbdist.supervisor.call import ANY_RANK, Call, Runs
+from nbdist.supervisor.events import Cause, Order
 from nbdist.supervisor.supervisor import Supervisor, transfer_status
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import codec
 from nbdist.wire import messages as m
 from nbdist.wire.parcel import Package, reporting
 
-Runs = dict[int, tuple[m.Run, tuple[Package, ...]]]
+_ids = itertools.count(1)
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, setting: surroundings.Setting) -> None:
+    def __init__(
+        self, cluster: Cluster, setting: surroundings.Setting, *, sees_whole_group: bool
+    ) -> None:
         local = isinstance(cluster.site, LocalSite)
         self.names = Names(len(cluster.members), setting, local=local)
         self.namespace = self.names.namespace
-        self.supervisor = Supervisor(cluster, self.names.rank_lost)
-        self.last_failed: list[int] = []  # Ranks that hold a failure's frames, the cause first.
+        self.supervisor = Supervisor(
+            cluster, self.names.rank_lost, sees_whole_group=sees_whole_group
+        )
+        self.control = Control(cluster, self.supervisor)
         self._cluster = cluster
 
     def console(self, ranks: Sequence[int], show: Collection[int] | None = None) -> Console:
@@ -46,7 +54,7 @@ class Dispatcher:
             show=show,
             folder=self._cluster.folder,
             to_rank=lambda rank, message: loop.soon(self._cluster.tell, rank, message),
-            call_later=loop.later,
+            call_later=loop.draw_later,
         )
 
     def function_call(
@@ -127,32 +135,38 @@ class Dispatcher:
             r: (replace(run, stamp=plan.stamp, autoreload=plan.autoreload), p)
             for r, (run, p) in runs.items()
         }
-        call = Call(runs, console, plan.deaths, plan.deliveries, names=plan.reachable)
-        call.timeout, call.stamp = timeout, plan.stamp
-        call.on_receipt, call.on_done = plan.delivered, plan.ran
-        return call
+        order = Order(
+            next(_ids),
+            tuple(ranks),
+            plan.stamp,
+            plan.deaths,
+            frozenset(plan.deliveries),
+            any_rank=ANY_RANK in runs,
+            timeout=timeout,
+            noun="cell" if any(run.cell for run, _ in runs.values()) else "call",
+        )
+        debugs = any(run.keeps_failure for run, _ in runs.values())
+        return Call(
+            order, runs, plan.deliveries, console, plan.reachable, plan.delivered, plan.ran, debugs
+        )
 
-    def start(self, call: Call) -> Call:
-        if not call.is_shared_out and any(
-            not c.is_shared_out for c in list(self.supervisor.active)
-        ):
-            call.console.note(
-                "queued behind work that is still running; %nbdist interrupt stops it"
-            )
+    def start(self, call: Call) -> None:
         loop.soon(self.supervisor.submit, call)
-        return call
 
-    def start_and_wait(self, call: Call) -> None:
+    def stop(self, calls: Sequence[Call], cause: Cause) -> None:
+        loop.soon(self.supervisor.stop, calls, cause)
+
+    def start_and_wait(self, call: Call) -> Outcome:
         try:
-            self.wait(self.start(call))
+            self.start(call)
+            return self.wait(call)
         except KeyboardInterrupt:  # It came before `wait` took over the stop button.
-            self.interrupt()
-            raise interruption(f"the {call.noun} was interrupted") from None
+            loop.schedule(self.supervisor.stop_and_wait([call], Cause.BUTTON)).result()
+            raise interruption(f"the {call.order.noun} was interrupted") from None
 
     def run(self, call: Call) -> PerRank[Any]:
         try:
-            self.start_and_wait(call)
-            return self.result(call)
+            return self.result(call, self.start_and_wait(call))
         finally:
             call.console.close()
 
@@ -161,65 +175,62 @@ class Dispatcher:
     ) -> Job:
         def wait() -> Any:
             try:
-                self.wait(call, prompts=False)
-                return finish(self.result(call))
+                return finish(self.result(call, self.wait(call, prompts=False)))
             except BaseException as error:
-                if call.noun == "cell":  # Nobody may ever ask the job.
+                if call.order.noun == "cell":  # Nobody may ever ask the job.
                     call.console.error(f"{type(error).__name__}: {error}")
                 raise
             finally:
                 call.console.close()
 
-        def interrupt() -> None:
-            loop.soon(self.supervisor.interrupt, call)
+        def drop_if_cancelled(_: object) -> None:
+            if job.cancelled():
+                self.stop([call], Cause.UNWANTED)
 
         job = Job()
-        call.may_start = job.set_running_or_notify_cancel
+        call = replace(call, may_start=job.set_running_or_notify_cancel)
         try:
             self.start(call)
-            return job._follow(wait, interrupt)
+            job.add_done_callback(drop_if_cancelled)
+            return job._follow(wait, lambda: self.stop([call], Cause.COMMAND))
         except KeyboardInterrupt:  # Nobody will get the job, so nobody else would stop it.
-            interrupt()
+            self.stop([call], Cause.UNWANTED)
             raise
 
-    def wait(self, call: Call, *, prompts: bool = True) -> None:
-        """Until the call is over. The stop button interrupts the ranks, and waits for them."""
-        waiting.wait(
+    def wait(self, call: Call, *, prompts: bool = True) -> Outcome:
+        """The stop button interrupts the call, and waits for its ranks."""
+        return waiting.wait(
             call,
-            lambda: loop.soon(self.supervisor.interrupt),
+            lambda: self.stop([call], Cause.BUTTON),
             lambda rank, text: loop.soon(self._cluster.tell, rank, m.Answer(text)),
             ask=prompts,
         )
 
-    def interrupt(self) -> None:
-        """Stop everything, and return once it has stopped or is known to be stuck."""
-        loop.schedule(self.supervisor.interrupt_and_wait()).result()
-
-    def result(self, call: Call) -> PerRank[Any]:
+    def result(self, call: Call, outcome: Outcome) -> PerRank[Any]:
         self.names.call_ended()
-        buffers, call.values = call.values, {}
-        error = report.error_of(call)
-        if call.results and not any(run.keeps_failure for run, _ in call.runs.values()):
-            stopped = [rank for rank, done in call.results.items() if done.failure]
-            self.last_failed = list(dict.fromkeys([*report.causes(call), *stopped]))
-        if call.ended:  # Its error's traceback may keep the call alive for long.
-            call.deliveries.clear()
-            call.runs = {rank: (run, ()) for rank, (run, _) in call.runs.items()}
-        if error is not None:
+        buffers = dict(call.values)
+        call.values.clear()
+        if outcome.results and not call.keeps_failure:
+            stopped = [rank for rank, done in outcome.results.items() if done.failure]
+            self.control.last_failed = list(dict.fromkeys([*report.causes(outcome), *stopped]))
+        if text := report.unseen_failures(outcome):
+            call.console.error(text)
+        if error := report.error_of(outcome):
+            buffers.clear()  # The error's traceback keeps this frame.
             raise error
         values = []
-        for rank in call.ranks:
+        for rank in outcome.ranks:
             try:
                 values.append(codec.unpack(buffers.pop(rank)) if rank in buffers else None)
             except Exception as error:  # Unpickling runs users' code.
-                kind = call.results[rank].value_type
+                kind = outcome.results[rank].value_type
                 hint = "; return its .module" if kind == "DistributedDataParallel" else ""
                 raise RankError(
                     f"the result of rank {rank} ({kind}) cannot be rebuilt here: "
                     f"{type(error).__name__}: {error}{hint}",
                     [rank],
                 ) from error
-        return PerRank(values, call.ranks)
+        return PerRank(values, outcome.ranks)
 
 
 def _showing_progress(console: Console) -> AbstractContextManager[None]:

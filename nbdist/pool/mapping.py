@@ -11,7 +11,7 @@ import queue
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbdist.cluster import loop
@@ -20,10 +20,12 @@ from nbdist.engine import mapping
 from nbdist.errors import NbdistError, RankDiedError, RankError, TimeLimitError, interruption
 from nbdist.names.reads import Usage
 from nbdist.pool.batching import BATCH_SECONDS, Pace
-from nbdist.pool.dispatch import Dispatcher, Runs, usage_of
-from nbdist.supervisor.call import ANY_RANK, Call
-from nbdist.supervisor.report import NOT_RUN
-from nbdist.supervisor.supervisor import Dropped
+from nbdist.pool.dispatch import Dispatcher, usage_of
+from nbdist.supervisor import report
+from nbdist.supervisor.actions import Outcome
+from nbdist.supervisor.call import ANY_RANK, Call, Runs
+from nbdist.supervisor.events import Cause
+from nbdist.supervisor.machine import Dropped
 from nbdist.wire import codec
 from nbdist.wire import messages as m
 from nbdist.wire.parcel import Package
@@ -98,7 +100,7 @@ class Map:
         try:
             install: Any = (mapping.install, [self._key, function, seed], {})
             self._installer = Package(self._encode(install, {"the function": function}).buffers())
-            self._install()
+            self._dispatcher.result(*self._install())
             self._top_up()
             yield None
             while self._batches:
@@ -107,13 +109,13 @@ class Map:
             self._cancel(self._batches)
             raise
         except BaseException as error:
-            self._stop(timed_out=isinstance(error, TimeLimitError))
+            self._stop(Cause.TIME_LIMIT if isinstance(error, TimeLimitError) else Cause.UNWANTED)
             if isinstance(error, KeyboardInterrupt):
                 raise interruption("the map was interrupted") from None
             raise
         finally:
             self._batches.clear()
-            loop.soon(self._forget)
+            loop.soon(self._cluster.tell_living, m.Forget(self._key))
             self._console.close()
 
     def _next_results(self) -> list[Any]:
@@ -145,30 +147,29 @@ class Map:
         usage_of(encoder, self._usage)
         return encoder
 
-    def _install(self) -> None:
+    def _install(self) -> tuple[Call, Outcome]:
         """Give every rank the function, and the names that it and the items read."""
         self._installed = self._usage.reads | self._usage.may_read
         runs: Runs = {rank: (m.Run(0), (self._installer,)) for rank in self._ranks}
         call = self._dispatcher.plan(runs, self._usage, self._console, timeout=self._timeout)
         names = codec.pack({"names": call.names}, "the names")  # Known only now that it is planned.
-        call.runs = {rank: (run, (*packages, names)) for rank, (run, packages) in call.runs.items()}
-        self._dispatcher.start_and_wait(call)
-        self._dispatcher.result(call)
-        self._deaths = call.deaths_before
+        call = replace(
+            call, runs={r: (run, (*sent, names)) for r, (run, sent) in call.runs.items()}
+        )
+        self._deaths = call.order.deaths
+        return call, self._dispatcher.start_and_wait(call)
 
     def _install_again(self) -> None:
         while True:
-            members, hosts = self._cluster.members, self._cluster.hosts
-            reachable = tuple(r for r in self._ranks if not hosts[members[r].host].lost)
-            self._ranks = reachable or self._ranks
-            try:
-                return self._install()
-            except Dropped:
-                continue
-            except RankDiedError as error:  # One that died while idle costs no item anything.
-                if not reachable or not str(error).endswith(NOT_RUN):
-                    raise
-                self._console.note(str(error).removesuffix(NOT_RUN))
+            call, outcome = self._install()
+            left = tuple(rank for rank in self._ranks if rank not in outcome.vacant)
+            if outcome.deaths and not outcome.ranks and left:
+                # A rank that died while idle costs no item anything.
+                self._ranks = left
+                self._console.note(report.describe_deaths(outcome.deaths))
+            elif not isinstance(outcome.error, Dropped):
+                self._dispatcher.result(call, outcome)
+                return
 
     def _top_up(self) -> None:
         unfinished = sum(batch.call is not None for batch in self._batches)
@@ -229,16 +230,17 @@ class Map:
         run: Any = (mapping.run_batch, [self._key, batch.start, batch.items], {})
         package = Package(codec.encode(run, {}, self._dispatcher.namespace).buffers())
         has_new_names = self._installed != self._usage.reads | self._usage.may_read
-        if has_new_names or self._deaths != self._dispatcher.supervisor.deaths:
+        if has_new_names or self._deaths != self._dispatcher.names.deaths:
             self._install_again()
         runs: Runs = {ANY_RANK: (m.Run(0), (package,))}
         # The time limit here is for when nobody is reading.
         call = self._dispatcher.plan(
             runs, Usage(), self._console, timeout=self._timeout, unchanged=True
         )
-        call.allowed, call.inbox, call.deaths_before = self._ranks, self._inbox, self._deaths
-        batch.call, batch.sent_bytes = call, package.parcel.size
-        self._dispatcher.start(call)
+        order = replace(call.order, ranks=self._ranks, deaths=self._deaths)
+        batch.call = replace(call, order=order, inbox=self._inbox)
+        batch.sent_bytes = package.parcel.size
+        self._dispatcher.start(batch.call)
 
     # Receiving
 
@@ -246,7 +248,7 @@ class Map:
         while not self._inbox.empty():
             self._inbox.get()
         for batch in list(self._batches):
-            if batch.call is not None and batch.call.released:
+            if batch.call is not None and batch.call.outcome.done():
                 call, batch.call = batch.call, None
                 self._receive(batch, call)
         for position, batch in enumerate(self._batches):
@@ -257,15 +259,16 @@ class Map:
                 break
 
     def _receive(self, batch: _Batch, call: Call) -> None:
+        ended = call.outcome.result()
         try:
-            outcome: mapping.Outcome = self._dispatcher.result(call)[0]
+            outcome: mapping.Outcome = self._dispatcher.result(call, ended)[0]
         except Dropped:
             return
         except (TimeLimitError, KeyboardInterrupt):  # One call's time limit stops the others too.
             self._check_time()
             raise
         except NbdistError as error:
-            if isinstance(error, RankDiedError) and not call.deaths:  # It never started.
+            if isinstance(error, RankDiedError) and not ended.ranks:  # It never started.
                 self._deaths = -1
             elif isinstance(error, RankDiedError) and batch.deaths < self._retries:
                 batch.deaths += 1
@@ -273,10 +276,10 @@ class Map:
             else:
                 batch.error = _naming(batch, error)
             return
-        (rank,) = call.ranks
+        (rank,) = ended.ranks
         failed: _Batch | None = batch
         if count := len(outcome.results):
-            value = call.results[rank].value
+            value = ended.results[rank].value
             size = batch.sent_bytes * count // len(batch.items) + (value.size if value else 0)
             self._pace.learn(count, outcome.seconds, size)
             self._finished += count
@@ -296,10 +299,9 @@ class Map:
             call = self._dispatcher.function_call(
                 [ANY_RANK], mapping.raise_failure, [self._key], console=self._console
             )
-            call.allowed = (batch.held_by,)
-            self._dispatcher.start_and_wait(call)
+            call = replace(call, order=replace(call.order, ranks=(batch.held_by,)))
             try:
-                self._dispatcher.result(call)
+                self._dispatcher.result(call, self._dispatcher.start_and_wait(call))
             except RankError as error:
                 return _naming(batch, error)
             except Dropped:
@@ -316,37 +318,23 @@ class Map:
         text = tqdm.format_meter(self._finished, self._total or 0, now - self._began, 80, "map")
         if self._batches and (failed := self._batches[-1]).error is not None and failed.items:
             text += f"\n{failed.name} failed; waiting for the items before it"
+        if silent := self._dispatcher.supervisor.machine.state.silent():
+            text += f"\n{report.describe_silence(silent)}"
         self._console.status(text)
 
     # Ending
 
-    def _cancel(self, batches: list[_Batch]) -> None:
-        calls = [batch.call for batch in batches if batch.call is not None]
+    def _cancel(self, batches: list[_Batch], cause: Cause = Cause.UNWANTED) -> None:
+        self._cancelled += [batch.call for batch in batches if batch.call is not None]
         for batch in batches:
             batch.call = None
-        self._cancelled += calls
+        self._dispatcher.stop(list(self._cancelled), cause)
 
-        def interrupt() -> None:  # In one turn of the loop, so that none starts meanwhile.
-            supervisor = self._dispatcher.supervisor
-            for call in calls:
-                if not call.interrupts:
-                    supervisor.interrupt(call)
-                if call not in supervisor.active:  # The stop button may have kept it from starting.
-                    call.release()
-
-        loop.soon(interrupt)
-
-    def _stop(self, *, timed_out: bool = False) -> None:
+    def _stop(self, cause: Cause = Cause.UNWANTED) -> None:
         """Cancel what is under way, and wait until it has stopped."""
-        self._cancel(self._batches)
-        for call in self._cancelled:
-            call.timed_out |= timed_out
+        self._cancel(self._batches, cause)
         while self._cancelled:
             self._dispatcher.wait(self._cancelled.pop())
-
-    def _forget(self) -> None:
-        for rank in set(self._ranks).intersection(self._cluster.living()):
-            self._cluster.tell(rank, m.Forget(self._key))
 
 
 def _naming(batch: _Batch, error: NbdistError) -> NbdistError:

@@ -8,9 +8,11 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from nbdist.errors import interruption
+from nbdist.supervisor.actions import Outcome
 from nbdist.supervisor.call import Call
 from nbdist.wire.messages import Prompt
 
@@ -21,8 +23,8 @@ _WAKE_SECONDS = 0.25  # A signal that lands as a wait begins, or in another thre
 
 def wait(
     call: Call, interrupt: Callable[[], None], answer: Callable[[int, str | None], None], ask: bool
-) -> None:
-    """Until the call is over. With `ask`, the ranks' prompts go to the user, one at a time."""
+) -> Outcome:
+    """With `ask`, the ranks' prompts go to the user, one at a time."""
     asking: dict[int, Prompt] = {}
     debugging: int | None = None  # This rank keeps the floor while its debugger asks again.
     pressed = False
@@ -35,7 +37,7 @@ def wait(
 
     # A handler, since a second KeyboardInterrupt could land while the first is being caught.
     with _on_sigint(signal.default_int_handler, on_interrupt):
-        while not call.released:
+        while not call.outcome.done():
             rank = next(iter(asking), None) if debugging is None else debugging
             if rank is None or (prompt := asking.pop(rank, None)) is None:
                 try:
@@ -43,6 +45,8 @@ def wait(
                     asking.update(filter(None, [call.inbox.get(timeout=patience)]))
                 except queue.Empty:
                     debugging = None if asking else debugging
+                continue
+            if pressed and prompt.interrupted != call.order.stamp:  # The stop has ended it.
                 continue
             call.console.flush()
             try:
@@ -52,9 +56,13 @@ def wait(
                 on_interrupt()
                 continue
             answer(rank, text)
-            debugging = rank if "Pdb" in prompt.text and text not in _DEBUGGER_EXITS else None
-    if pressed and not call.interrupts:  # It ended first, but a loop of short calls must stop too.
-        call.error = call.error or interruption(f"the {call.noun} was interrupted as it ended")
+            debugging = rank if prompt.debugger and text not in _DEBUGGER_EXITS else None
+    outcome = call.outcome.result()
+    if pressed and not (outcome.interrupted or outcome.error):
+        # It ended first, but a loop of short calls must stop too.
+        text = f"the {call.order.noun} was interrupted as it ended"
+        return replace(outcome, error=interruption(text))
+    return outcome
 
 
 def _read(rank: int, prompt: Prompt) -> str | None:

@@ -48,6 +48,23 @@ def unmatched(rank: int, traffic: Mapping[int, Traffic]) -> dict[str, set[int]]:
     return {kind: peers for kind, peers in missing.items() if peers}
 
 
+def leftovers(traffic: Mapping[int, Traffic]) -> dict[int, set[int]]:
+    """For each rank that ended with something in flight that no peer matched, who is missing."""
+    first = traffic[0]
+    if not first.sent and not first.received and all(t == first for t in traffic.values()):
+        return {}
+    missing = {rank: unmatched(rank, traffic).values() for rank in traffic}
+    return {rank: set().union(*peers) for rank, peers in missing.items() if peers}
+
+
+def describe_leftovers(left: Mapping[int, set[int]]) -> str:
+    return (
+        f"{name_ranks(left)} started a collective, message or new_group that "
+        f"{name_ranks(set().union(*left.values()))} never matched. It was cancelled, so that it "
+        "cannot pair with a later one"
+    )
+
+
 def _surplus(receiver: int, group: str, tag: int, traffic: Mapping[int, Traffic]) -> int:
     """Messages sent to a rank, less the receives that it has posted."""
     sent = sum(other.sent.get((group, receiver, tag), 0) for other in traffic.values())

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import signal
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from nbdist.devices.selection import name_ranks
 from nbdist.errors import DeadlockError, RankDiedError, RankError, TimeLimitError, interruption
 from nbdist.supervisor import deadlock
-from nbdist.supervisor.call import Call
+from nbdist.supervisor.actions import Outcome
 from nbdist.supervisor.places import crash_stack, name_cells, place
 from nbdist.wire import codec
 from nbdist.wire.messages import Died, Failure
 
-NOT_RUN = "Nothing was run."  # Ends the report of a death that came before the call.
 _LAST_LINES = 12
 _CAUSES = {
     "SIGKILL": "most likely the system ran out of memory, or someone killed it",
@@ -26,30 +25,35 @@ _CAUSES = {
 }
 
 
-def causes(call: Call) -> dict[int, Failure]:
+def causes(call: Outcome) -> dict[int, Failure]:
     """The failures that are a rank's own, earliest first, without their echoes on other ranks."""
     failures = {
         rank: done.failure
         for rank, done in call.results.items()
         if done.failure and rank not in call.freed
-        if not (done.failure.interrupted and call.interrupts)
+        if not (call.interrupted and (done.failure.interrupted or done.failure.kind == "BdbQuit"))
     }
     own = {rank: failure for rank, failure in failures.items() if not failure.from_peer}
-    explained = own or call.deaths or call.freed or call.interrupts
+    explained = own or call.deaths or call.freed or call.interrupted
     return dict(sorted((own if explained else failures).items(), key=lambda item: item[1].time))
 
 
-def error_of(call: Call) -> BaseException | None:
+def unseen_failures(call: Outcome) -> str:
+    """Those that an interrupt's error would hide."""
+    if not call.interrupted or call.deaths or call.error:
+        return ""
+    return describe_failures({r: f for r, f in causes(call).items() if r not in call.shown})
+
+
+def error_of(call: Outcome) -> BaseException | None:
     failures = causes(call)
-    deaths = {rank: death for rank, death in call.deaths.items() if rank not in call.killed}
-    if deaths:
-        details = [describe_failures(failures), _bystanders(call, failures)]
-        return RankDiedError("\n".join(filter(None, [describe_deaths(deaths), *details])), deaths)
+    if call.deaths:
+        lines = [describe_deaths(call.deaths), describe_failures(failures)]
+        lines.append(_bystanders(call, failures) if call.ranks else "Nothing was run.")
+        return RankDiedError("\n".join(filter(None, lines)), call.deaths)
     if call.error is not None:
         return call.error
-    if call.interrupts:
-        if unseen := {r: failure for r, failure in failures.items() if r not in call.shown}:
-            call.console.error(describe_failures(unseen))
+    if call.interrupted:
         return _interrupted(call)
     if failures:
         text = describe_failures(failures, brief=failures.keys() <= call.shown)
@@ -57,22 +61,31 @@ def error_of(call: Call) -> BaseException | None:
         error.__cause__ = _rebuild(next(iter(failures.values())))
         return error
     if call.freed:
-        text = deadlock.describe(call.freed, call.results.keys(), call.noun)
+        text = deadlock.describe(call.freed, call.results.keys(), call.order.noun)
         return DeadlockError(
             f"{text}.\nThe waiting was ended, and every variable is intact.", call.freed
         )
     return None
 
 
-def _interrupted(call: Call) -> BaseException:
-    text = f"the {call.noun} was interrupted"
-    if call.timed_out:
-        text += f" at its time limit of {call.timeout:g} s"
+def _interrupted(call: Outcome) -> BaseException:
+    noun, limit = call.order.noun, call.order.timeout
+    text = f"the {noun} was {'interrupted' if call.ranks else 'dropped before it started'}"
+    if call.timed_out and limit:
+        text += f" at its time limit of {limit:g} s"
     if call.killed:
-        text += f"; {name_ranks(call.killed)} was stuck and is replaced; its variables are gone"
+        text += f"; {describe_replaced(call.killed)}"
     elif call.busy:
         text += f"; {name_ranks(call.busy)} has not stopped yet"
-    return TimeLimitError(text) if call.timed_out and call.noun == "call" else interruption(text)
+    return TimeLimitError(text) if call.timed_out and noun == "call" else interruption(text)
+
+
+def describe_replaced(ranks: Collection[int]) -> str:
+    return f"{name_ranks(ranks)} was stuck and is replaced; its variables are gone"
+
+
+def describe_silence(ranks: Collection[int]) -> str:
+    return f"no answer from {name_ranks(ranks)}, which may be paused or in a long native call"
 
 
 def describe_failures(failures: Mapping[int, Failure], *, brief: bool = False) -> str:
@@ -128,7 +141,7 @@ def _how(death: Died) -> str:
     return f"{name} ({-code}); {cause}"
 
 
-def _bystanders(call: Call, failures: Mapping[int, Failure]) -> str:
+def _bystanders(call: Outcome, failures: Mapping[int, Failure]) -> str:
     stopped = {rank for rank, done in call.results.items() if done.failure} | call.freed.keys()
     ranks = stopped - failures.keys() - call.deaths.keys()
     verb = "was" if len(ranks) == 1 else "were"

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from nbdist.cluster import loop
-from nbdist.cluster.cluster import Cluster
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.training import executor as training
 from nbdist.errors import NbdistError, SpecError
@@ -19,7 +17,6 @@ from nbdist.pool.view import View
 from nbdist.values.batches import as_tensors, count_samples, for_device
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
-from nbdist.wire.messages import Forget
 
 
 class ParallelExecutor:
@@ -42,7 +39,9 @@ class ParallelExecutor:
     ) -> None:
         if not isinstance(pool, View):
             raise TypeError(f"the first argument is a DevicePool, not a {type(pool).__name__}")
-        if len(pool._ranks) != len(pool._cluster.members):
+        self._control = pool._dispatcher.control
+        ranks = self._control.status().ranks
+        if len(pool._ranks) != len(ranks):
             raise SpecError("an executor uses every rank; pass the pool without options(ranks=...)")
         if not callable(step):
             raise TypeError("step must be a function of (model, batch) that returns a dict")
@@ -54,10 +53,9 @@ class ParallelExecutor:
         if optimizer is not None and loss_name is None:
             raise SpecError("an optimizer needs loss_name, the key of the loss in step's dict")
         self._pool, self._step, self._loss_name = pool, step, loss_name
-        self._cluster = pool._cluster
         self._key = uuid.uuid4().hex
-        self._processes = [member.spec.address for member in self._cluster.members]
-        weakref.finalize(self, loop.soon, _forget, self._cluster, self._key).atexit = False
+        self._replacements = [rank.replacements for rank in ranks]
+        weakref.finalize(self, self._control.forget, self._key).atexit = False
         if share_vars_from is None:
             _check_model(model)
             pool._call(training.install, self._key, model, optimizer)
@@ -70,7 +68,7 @@ class ParallelExecutor:
             raise TypeError(f"share_vars_from is a ParallelExecutor, not a {type(owner).__name__}")
         if model is not None:
             raise SpecError("give either a model or share_vars_from, not both")
-        if owner._cluster is not self._cluster:
+        if owner._control is not self._control:
             raise SpecError("share_vars_from is an executor on another pool; pass its pool here")
         owner._check_replicas()
 
@@ -117,10 +115,12 @@ class ParallelExecutor:
 
     def _intact(self) -> list[int]:
         """The ranks whose process is still the one that got a replica."""
-        if self._cluster.broken:
-            raise NbdistError(self._cluster.broken)
-        members = self._cluster.members
-        return [r for r in self._cluster.living() if members[r].spec.address == self._processes[r]]
+        now = self._control.status()
+        if now.broken:
+            raise NbdistError(now.trouble)
+        return [
+            x.rank for x in now.ranks if x.alive and x.replacements == self._replacements[x.rank]
+        ]
 
     def _check_replicas(self) -> None:
         intact = self._intact()
@@ -153,8 +153,3 @@ def _join(name: str, parts: Sequence[torch.Tensor], counts: Sequence[int]) -> to
         raise SpecError(
             f"cannot join {name!r} along its first axis: the ranks gave {shapes}"
         ) from None
-
-
-def _forget(cluster: Cluster, key: str) -> None:
-    for rank in cluster.living():
-        cluster.tell(rank, Forget(key))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,6 @@ from nbdist.errors import SpecError
 from nbdist.pool.device_pool import DevicePool
 from nbdist.spmd.group import barrier
 from nbdist.values.per_rank import PerRank
-from nbdist.wire import messages as m
 
 
 def read_node(
@@ -50,6 +48,8 @@ def check_range(name: str, value: Any, low: int, high: int | None = None) -> Non
 class NodePool(DevicePool):
     """It sees only its own ranks, so it cannot find deadlocks or mend the group after a failure."""
 
+    _sees_whole_group = False
+
     def __init__(self, node: Node, gpus: list[int], backend: str | None) -> None:
         interface = _interface_towards(node)
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -58,26 +58,14 @@ class NodePool(DevicePool):
         env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         super().__init__(gpus=gpus, backend=backend, env=env)
         self._node = node
-        self._supervisor.recovery.sees_whole_group = False
-        self.run(nodes.join, node, self._cluster.members[0].spec.backend)
+        self.run(nodes.join, node, self._control.status().backend)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerRank[Any]:
         """PerRanks, in and out, go by global rank. A failure closes the pool, as in torchrun."""
         args = tuple(map(self._localize, args))
-        call = self._with_local_rank(fn, args, {k: self._localize(v) for k, v in kwargs.items()})
-        record = call.on_done
-
-        def on_done(rank: int, done: m.Done) -> None:
-            record(rank, done)
-            if done.failure and call.stopping_since is None:  # The others may be waiting for it.
-                call.stopping_since = time.monotonic()
-                for other in call.executing:
-                    self._cluster.tell(other, m.Interrupt(call.stamp))
-                    self._cluster.tell(other, m.Abort())
-
-        call.on_done = on_done
+        kwargs = {name: self._localize(value) for name, value in kwargs.items()}
         try:
-            return PerRank(self._dispatcher.run(call), self._node.ranks)
+            return PerRank(super().run(fn, *args, **kwargs), self._node.ranks)
         except BaseException:
             self.close()
             raise

@@ -213,6 +213,11 @@ class Probe(Request[Snapshot]):
 
 
 @dataclass(frozen=True)
+class Pulse(Request[None]):
+    """Asks only for a sign of life. Unlike a probe, it is safe while groups are rebuilt."""
+
+
+@dataclass(frozen=True)
 class Weigh(Request[Holdings]):
     variables: int = 0  # How many of the largest to list.
 
@@ -325,6 +330,8 @@ class Printed:
 class Prompt:
     text: str
     password: bool = False
+    debugger: bool = False
+    interrupted: int = 0  # The stamp of the last call that the rank had been told to stop.
 
 
 @dataclass(frozen=True)

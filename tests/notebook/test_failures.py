@@ -60,7 +60,7 @@ def training(kernel, set_up):
 
 
 def repairs(kernel):
-    return kernel.eval("pool._supervisor.recovery.repairs")
+    return kernel.eval("pool._dispatcher.supervisor.machine.repair.count")
 
 
 def wait_for_file(name):
@@ -156,17 +156,20 @@ def test_an_error_that_leaves_nobody_waiting_costs_no_repair(training):
     assert repairs(training) == before
 
 
-def test_the_stop_button_stops_every_rank_and_drops_queued_work(training):
+def test_the_stop_button_drops_only_the_cell_that_waits(training):
     training.run("first = pool.submit(lambda r: dist.barrier() if r else time.sleep(600))")
     training.run("second = pool.submit(print, 'never')")
     cell = training.start("%%prun\nprint('never')")
     training.until(lambda: "queued" in cell.text)
     training.interrupt()
-    assert "never" not in training.finish(cell, "KeyboardInterrupt").stdout
+    assert "dropped before it started" in training.finish(cell, "KeyboardInterrupt").traceback
+    assert training.eval("(repr(first), repr(second))") == ("<Job running>", "<Job queued>")
+    training.run("%nbdist interrupt")
     assert (
         training.eval("[type(j.exception()).__name__ for j in (first, second)]")
         == ["KeyboardInterrupt"] * 2
     )
+    assert "never" not in cell.stdout
 
 
 def test_the_stop_button_reaches_into_a_collective(training):

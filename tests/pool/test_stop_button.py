@@ -4,6 +4,7 @@ import queue
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -39,11 +40,13 @@ def test_a_press_just_after_the_hand_over_stops_the_call(pool, monkeypatch, way)
 
 
 @pytest.mark.parametrize("way", ["run", "map"])
-def test_a_press_just_before_the_hand_over_stops_the_work_ahead(pool, monkeypatch, way):
+def test_a_press_just_before_the_hand_over_spares_the_work_ahead(pool, monkeypatch, way):
     ahead = pool.submit(stall)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(pool._dispatcher, "start", lambda call: press())
         getattr(pool, way)(max, [1])
+    assert not ahead.done()
+    ahead.interrupt()
     assert isinstance(ahead.exception(), KeyboardInterrupt)
 
 
@@ -59,8 +62,7 @@ def test_a_press_that_does_not_wake_the_waiting_thread_is_noticed(pool):
             press()
 
     presser = threading.Thread(target=press_in_this_thread)
-    call = pool._dispatcher.function_call([0], stall, [0])
-    call.inbox = Inbox()
+    call = replace(pool._dispatcher.function_call([0], stall, [0]), inbox=Inbox())
     with pytest.raises(KeyboardInterrupt):
         pool._dispatcher.run(call)
     assert pool.run(abs) == [0, 1]
@@ -69,11 +71,10 @@ def test_a_press_that_does_not_wake_the_waiting_thread_is_noticed(pool):
 def test_a_press_as_a_call_ends_is_not_lost(pool):
     class Inbox(queue.Queue):
         def get(self, timeout):
-            call.release()
+            pool._dispatcher.start(call)
+            call.outcome.result()
             press()
 
-    call = pool._dispatcher.function_call([0], abs, [1])
-    call.inbox = Inbox()
-    pool._dispatcher.wait(call)
-    with pytest.raises(KeyboardInterrupt):
-        pool._dispatcher.result(call)
+    call = replace(pool._dispatcher.function_call([0], abs, [1]), inbox=Inbox())
+    with pytest.raises(KeyboardInterrupt, match="as it ended"):
+        pool._dispatcher.result(call, pool._dispatcher.wait(call))

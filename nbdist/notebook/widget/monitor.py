@@ -11,29 +11,27 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
-from nbdist.cluster.cluster import Cluster
-from nbdist.cluster.members import Member, State
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
+from nbdist.pool.control import Control, RankStatus
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.places import users_frame
+from nbdist.supervisor.state import Status
 from nbdist.wire import messages as m
 from nbdist.wire.traffic import Frame, Snapshot
 
 if TYPE_CHECKING:
     from nbdist.pool.device_pool import DevicePool
 
-T = TypeVar("T")
 HISTORY_SECONDS = 60
 PERIOD_SECONDS = 0.8
-_ANSWER_SECONDS = 0.3
 _SILENT_SECONDS = 2.0  # Until then, a rank that does not answer is shown where it last was.
 _VARIABLES = 6
 _VARIABLES_SECONDS = 5.0  # Listing them takes the GIL from the rank, so it is done less often.
 _UNWEIGHED = m.Holdings(None, None, ())
-_BUSY = (State.RUNNING, State.WAITING)
+_BUSY = (Status.RUNNING, Status.WAITING)
 
 Trace = tuple[tuple[float, float | None], ...]  # Each sample's age in seconds, and its value.
 
@@ -43,7 +41,7 @@ class RankView:
     rank: int
     host: str
     device: Device
-    state: str  # The value of a `State`, or "stopped".
+    state: str  # The value of a `Status`, or "stopped".
     pid: int = 0
     collective: str = ""  # The one that it waits in.
     straggler: bool = False
@@ -108,9 +106,8 @@ class Monitor:
 
     def __init__(self, pool: DevicePool) -> None:
         self._pool = pool
-        self._cluster: Cluster | None = None
+        self._control: Control | None = None
         self._histories: dict[int, History] = {}
-        self._asked: dict[tuple[int, m.Request[Any]], asyncio.Future[Any]] = {}
         self._listings: dict[tuple[int, int], tuple[float, m.Holdings]] = {}  # By rank and pid.
         self._task: asyncio.Task[None] | None = None
 
@@ -129,35 +126,30 @@ class Monitor:
             self._task = None
 
     async def sample(self) -> list[RankView]:
-        cluster, supervisor = self._pool._cluster, self._pool._supervisor
-        if cluster is not self._cluster:
-            self._cluster, self._histories, self._asked = cluster, {}, {}
-        if cluster.broken:
-            return [self._view(member) for member in cluster.members]
-
-        async def snapshots() -> dict[int, Snapshot]:
-            return await supervisor.watcher.snapshots() if supervisor.active else {}
-
-        ready = [x for x in cluster.members if x.state not in (State.STARTING, State.DEAD)]
-        weighings = {x.rank: m.Weigh(0) for x in ready if x.device.is_gpu}
-        weighings |= {x.rank: m.Weigh(_VARIABLES) for x in ready if self._is_due_a_listing(x)}
-        by_host, holdings, seen = await asyncio.gather(
-            self._answers(cluster.ask_keeper, dict.fromkeys(range(len(cluster.hosts)), m.Sample())),
-            self._answers(cluster.ask, weighings),
-            snapshots(),
+        control = self._pool._control
+        if control is not self._control:
+            self._control, self._histories = control, {}
+        before = control.status()
+        if before.broken:
+            return [self._view(rank) for rank in before.ranks]
+        largest = {x.rank: 0 for x in before.ranks if x.device.is_gpu}
+        largest |= {x.rank: _VARIABLES for x in before.ranks if self._is_due_a_listing(x)}
+        readings, holdings, seen = await asyncio.gather(
+            control.readings(),
+            control.holdings(largest),
+            control.snapshots(x.rank for x in before.ranks if x.status in _BUSY),
         )
-        readings = {rank: reading for host in by_host.values() for rank, reading in host.items()}
-        now, waiting = time.monotonic(), supervisor.waiting
-        awaited = stragglers(waiting)
+        now, ranks = time.monotonic(), control.status().ranks
+        awaited = stragglers({x.rank: x.wait for x in ranks if x.wait})
         views = []
-        for member in cluster.members:
-            rank = member.rank
-            if rank in holdings and weighings[rank].variables:
-                self._listings[rank, member.pid] = now, holdings[rank]
-            listing = self._listings.get((rank, member.pid))
+        for status in ranks:
+            rank = status.rank
+            if rank in holdings and largest[rank]:
+                self._listings[rank, status.pid] = now, holdings[rank]
+            listing = self._listings.get((rank, status.pid))
             view = replace(
-                self._view(member),
-                collective=waiting[rank].operation if rank in waiting else "",
+                self._view(status),
+                collective=status.wait.operation if status.wait else "",
                 reading=readings.get(rank, Reading()),
                 holdings=holdings.get(rank, _UNWEIGHED),
                 variables=listing[1].variables if listing else None,
@@ -166,37 +158,20 @@ class Monitor:
             views.append(history.extend(view, now, seen.get(rank), awaited=rank in awaited))
         return views
 
-    def _is_due_a_listing(self, member: Member) -> bool:
-        listing = self._listings.get((member.rank, member.pid))
+    def _is_due_a_listing(self, status: RankStatus) -> bool:
+        listing = self._listings.get((status.rank, status.pid))
         return listing is None or time.monotonic() - listing[0] > _VARIABLES_SECONDS
 
-    def _view(self, member: Member) -> RankView:
+    def _view(self, status: RankStatus) -> RankView:
         return RankView(
-            member.rank,
-            member.hostname,
-            member.device,
-            "stopped" if self._pool.closed else member.state.value,
-            member.pid,
-            replaced=member.replacements > 0,
-            last_output=member.last_output,
+            status.rank,
+            status.host,
+            status.device,
+            "stopped" if self._pool.closed else status.status.value,
+            status.pid,
+            replaced=status.replacements > 0,
+            last_output=status.last_output,
         )
-
-    async def _answers(
-        self,
-        ask: Callable[[int, m.Request[T]], asyncio.Future[T]],
-        requests: Mapping[int, m.Request[T]],
-    ) -> dict[int, T]:
-        """Of those who answer in time. One who is late is not asked again, and counts next time."""
-        for key in requests.items():
-            if key not in self._asked:
-                self._asked[key] = ask(*key)
-        futures = {key: self._asked[key] for key in requests.items()}
-        if futures:
-            await asyncio.wait(futures.values(), timeout=_ANSWER_SECONDS)
-        done = {key: future for key, future in futures.items() if future.done()}
-        for key in done:
-            self._asked.pop(key, None)
-        return {who: future.result() for (who, _), future in done.items() if not future.exception()}
 
 
 def _line(stack: tuple[Frame, ...]) -> Frame | None:

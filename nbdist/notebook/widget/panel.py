@@ -15,7 +15,6 @@ from nbdist.notebook.widget.frame import Frame, PlainTable, button, has_front_en
 from nbdist.notebook.widget.monitor import Monitor, RankView
 from nbdist.output.jupyter import hear_while_busy
 from nbdist.pool import current
-from nbdist.wire import messages as m
 
 if TYPE_CHECKING:
     from nbdist.pool.device_pool import DevicePool
@@ -62,25 +61,28 @@ class Panel:
 
     def _on_display(self) -> PlainTable:
         # A busy kernel may not hear of the new view until the cell that displays it has ended.
-        loop.soon(self._monitor.start, self._draw)
+        loop.soon(self._monitor.start, self._draw_soon)
         return _table(self._monitor)
 
     def _on_views(self, _: object) -> None:
         if self.frame.comm is not None and self.frame._view_count:
-            loop.soon(self._monitor.start, self._draw)
+            loop.soon(self._monitor.start, self._draw_soon)
         else:
             loop.soon(self._monitor.stop)
+
+    def _draw_soon(self, views: Sequence[RankView]) -> None:
+        loop.draw(self._draw, views)
 
     def _draw(self, views: Sequence[RankView]) -> None:
         if len(views) != len(self._rows):
             self._lay_out(views)
         for row, view in zip(self._rows, views, strict=True):
             row.draw(view)
-        cluster = self._pool._cluster
-        trouble = self._fault or ("" if self._pool.closed else cluster.broken.partition("\n")[0])
+        status = self._pool._control.status()
+        trouble = self._fault or ("" if self._pool.closed else status.trouble.partition("\n")[0])
         news = self._working or trouble or wording.census(views)
         name = f"{len(views)} rank{'s' * (len(views) > 1)}"
-        self._title.value = markup.title(name, f"{cluster.members[0].spec.backend} · {news}")
+        self._title.value = markup.title(name, f"{status.backend} · {news}")
         for control in self._buttons:
             control.disabled = self._pool.closed or bool(self._working)
 
@@ -97,12 +99,10 @@ class Panel:
             styled(self._box, "dense")
 
     def _interrupt(self) -> None:
-        loop.soon(self._pool._supervisor.interrupt)
+        self._pool._control.interrupt(wait=False)
 
     def _free_cache(self) -> None:
-        cluster = self._pool._cluster
-        for rank in cluster.living():
-            loop.soon(cluster.tell, rank, m.FreeCache())
+        self._pool._control.free_cache()
 
     def _restart(self) -> None:
         with current.restarting:

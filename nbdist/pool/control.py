@@ -1,0 +1,116 @@
+"""What the magics, the widget and the toolkit may ask of a pool, beside its public methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from nbdist.cluster import loop
+from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.polling import Poller
+from nbdist.devices.device import Device
+from nbdist.devices.readings import Reading
+from nbdist.supervisor.deadlock import Wait
+from nbdist.supervisor.events import Cause
+from nbdist.supervisor.state import Status
+from nbdist.supervisor.supervisor import Supervisor
+from nbdist.wire import messages as m
+from nbdist.wire.traffic import Snapshot
+
+_ANSWER_SECONDS = 0.3
+_STACKS_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    host: str
+    device: Device
+    status: Status
+    pid: int
+    uuid: str | None
+    wait: Wait | None
+    silent: bool  # It has been asked something, and has not answered for seconds.
+    replacements: int
+    last_output: str
+
+    @property
+    def alive(self) -> bool:
+        return self.status not in (Status.STARTING, Status.DEAD)
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    ranks: tuple[RankStatus, ...]
+    backend: str
+    trouble: str  # Why it cannot run all calls.
+    broken: bool  # It cannot run any.
+
+
+class Control:
+    """Any thread may use it. The coroutines are for the IO loop, and wait for no main thread."""
+
+    def __init__(self, cluster: Cluster, supervisor: Supervisor) -> None:
+        self.last_failed: list[int] = []  # Ranks that hold a failure's frames, the cause first.
+        self._cluster = cluster
+        self._supervisor = supervisor
+        self._poller = Poller(cluster)
+
+    def status(self) -> PoolStatus:
+        state, members = self._supervisor.machine.state, self._cluster.members
+        silent = state.silent()
+        ranks = tuple(
+            RankStatus(
+                member.rank,
+                member.hostname,
+                member.device,
+                rank.status,
+                member.pid,
+                member.uuid,
+                rank.wait if rank.status is Status.WAITING else None,
+                member.rank in silent,
+                member.replacements,
+                member.last_output,
+            )
+            for member, rank in zip(members, state.ranks, strict=True)
+        )
+        broken = self._cluster.broken
+        return PoolStatus(ranks, members[0].spec.backend, broken or state.why, bool(broken))
+
+    def interrupt(self, *, wait: bool = True) -> None:
+        """Stop all that runs or is queued. `wait` until it has, or is known to be stuck."""
+        stopping = loop.schedule(self._supervisor.stop_and_wait(None, Cause.COMMAND))
+        if wait:
+            stopping.result()
+
+    def free_cache(self) -> None:
+        loop.soon(self._cluster.tell_living, m.FreeCache())
+
+    def forget(self, key: str) -> None:
+        """Drop what the ranks keep under this key. A finalizer may call it."""
+        loop.soon(self._cluster.tell_living, m.Forget(key))
+
+    def stacks(self) -> dict[int, Snapshot | None]:
+        """None is a rank that did not answer."""
+        ranks = range(len(self._cluster.members))
+        found = loop.schedule(self.snapshots(ranks, _STACKS_SECONDS)).result()
+        return {rank: found.get(rank) for rank in ranks}
+
+    def names_on_ranks(self, seconds: float) -> set[str]:
+        requests = dict.fromkeys(range(len(self._cluster.members)), m.ListNames())
+        answers = loop.schedule(self._poller.ranks(requests, seconds)).result()
+        return {name for names in answers.values() for name in names}
+
+    async def snapshots(
+        self, ranks: Iterable[int], seconds: float = _ANSWER_SECONDS
+    ) -> dict[int, Snapshot]:
+        return await self._poller.ranks(dict.fromkeys(ranks, m.Probe()), seconds)
+
+    async def holdings(self, largest: Mapping[int, int]) -> dict[int, m.Holdings]:
+        """`largest` says how many variables each rank should list."""
+        requests = {rank: m.Weigh(count) for rank, count in largest.items()}
+        return await self._poller.ranks(requests, _ANSWER_SECONDS)
+
+    async def readings(self) -> dict[int, Reading]:
+        by_host = await self._poller.keepers(m.Sample(), _ANSWER_SECONDS)
+        return {rank: reading for host in by_host.values() for rank, reading in host.items()}

@@ -1,0 +1,164 @@
+"""What the machine has the shell do. These are its only outputs, and all of them pickle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.supervisor.deadlock import Wait
+from nbdist.supervisor.events import Order
+from nbdist.wire import messages as m
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that happened to a call. `report` turns it into the one error that its caller sees."""
+
+    order: Order
+    ranks: tuple[int, ...] = ()  # Where it started. None, if it never did.
+    results: Mapping[int, m.Done] = field(default_factory=dict)
+    deaths: Mapping[int, m.Died] = field(default_factory=dict)
+    vacant: frozenset[int] = frozenset()  # It could not start, as these ranks have no process.
+    freed: Mapping[int, Wait] = field(default_factory=dict)  # Ranks that waited in vain.
+    error: BaseException | None = None  # Of the call itself, not of a rank's code.
+    shown: frozenset[int] = frozenset()  # Ranks whose failure is on the screen already.
+    interrupted: bool = False
+    timed_out: bool = False
+    killed: frozenset[int] = frozenset()
+    busy: frozenset[int] = frozenset()  # Ranks that have not stopped yet.
+
+
+# A call's life
+
+
+@dataclass(frozen=True)
+class Begin:
+    call: int
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Leads to `Handed` and `Delivered`, or to `Finished` with an error."""
+
+    call: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """Leads to `Handed`, `Ran` and `Finished`."""
+
+    call: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class CancelTransfer:
+    call: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Release:
+    """Let the caller go on. It comes once for each call, and may come well before `End`."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class End:
+    call: int
+
+
+# To the user
+
+
+@dataclass(frozen=True)
+class Say:
+    call: int
+    text: str
+    urgent: bool = False  # It follows all that the ranks have printed, and may be a repeat.
+
+
+@dataclass(frozen=True)
+class ShowStatus:
+    call: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ShowPrompt:
+    call: int
+    rank: int
+    prompt: m.Prompt
+
+
+# To the cluster
+
+
+@dataclass(frozen=True)
+class Ask:
+    ask: int
+    rank: int
+    request: m.Request[Any]
+
+
+@dataclass(frozen=True)
+class Tell:
+    rank: int
+    request: m.Request[Any]
+
+
+@dataclass(frozen=True)
+class Kill:
+    rank: int
+
+
+@dataclass(frozen=True)
+class ForgetNames:
+    """The rank's variables are gone."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Spawn:
+    """Start a dead rank's successor. If the answer is an error, no process is left."""
+
+    ask: int
+    rank: int
+    touched: frozenset[str]  # The survivors changed these, so the notebook's copies are stale.
+
+
+@dataclass(frozen=True)
+class CheckLinks:
+    pass
+
+
+@dataclass(frozen=True)
+class Wake:
+    """Send a `Tick` at this time, in place of any that was asked for before."""
+
+    at: float
+
+
+Action = (
+    Begin
+    | Deliver
+    | Run
+    | CancelTransfer
+    | Release
+    | End
+    | Say
+    | ShowStatus
+    | ShowPrompt
+    | Ask
+    | Tell
+    | Kill
+    | ForgetNames
+    | Spawn
+    | CheckLinks
+    | Wake
+)
