@@ -71,6 +71,7 @@ def main() -> None:
         write_connection_files=False,
     )
     controller.initialize([f"--profile-dir={spec['folder']}", "--log-level=ERROR"])
+    controller.hub.engine_state_file = ""  # Never read, and the system may clean its folder.
     controller.start()
 
 

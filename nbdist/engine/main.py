@@ -20,15 +20,16 @@ from nbdist.engine.ipengine import Engine
 from nbdist.engine.names import workers
 from nbdist.engine.rank import Rank
 from nbdist.errors import NbdistError
-from nbdist.host.preparation import own_address
 from nbdist.wire import arrays
 from nbdist.wire.launch import HostSpec, RankSpec, is_launcher_variable
 
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
-
-def main(host: HostSpec, spec: RankSpec, events: int, lifeline: int) -> None:
-    faulthandler.enable(os.open(host.crash_file(spec.rank), _CREATE), all_threads=False)
+def main(
+    host: HostSpec, spec: RankSpec, address: str, events: int, lifeline: int, crashes: int
+) -> None:
+    """`address` is where other hosts reach this one. The descriptors lead to the keeper."""
+    os.set_inheritable(crashes, False)
+    faulthandler.enable(crashes, all_threads=False)
     sys.argv = [""]
     _set_environment(spec)
     device = _bind_device(spec)
@@ -43,7 +44,7 @@ def main(host: HostSpec, spec: RankSpec, events: int, lifeline: int) -> None:
     workers.send_definitions_by_value()
 
     def on_ready(engine: Engine) -> None:
-        rank = Rank(engine, spec, device, own_address(host), events)
+        rank = Rank(engine, spec, device, address, events)
         adapters.install(spec)
         engine.watch(lifeline, lambda: os.killpg(0, signal.SIGKILL))
         engine.route(rank.on_main_thread, rank.on_side_thread, rank.uplink.send)

@@ -22,6 +22,7 @@ from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.names.receiver import Receiver
+from nbdist.engine.progress import Progress
 from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
 from nbdist.engine.training import replicas
@@ -50,6 +51,7 @@ class Rank:
         self.uplink = Uplink(events, self._interrupts)
         self._prompts = Prompts(self.uplink)
         self._groups = Groups(spec, device, address)
+        self._progress = Progress(waits_spin=spec.backend == "nccl")
         self._names = RankNames(shell.user_ns)
         self._modules = UserModules()
         self._mail = Mailroom()
@@ -174,7 +176,7 @@ class Rank:
         if stack.main_thread_frames() == frames:  # It is still in the same call.
             operations = stack.with_root(operations, frames)
         on_stream = self._spec.backend == "nccl" and not all(op.finished for op in operations)
-        return Snapshot(
+        snapshot = Snapshot(
             traffic=traffic,
             operations=operations,
             stack=stack.visible(frames),
@@ -183,3 +185,4 @@ class Rank:
             cpu_seconds=time.process_time() - time.thread_time(),
             interrupt_pending=self._interrupts.pending,
         )
+        return self._progress.correct(snapshot)

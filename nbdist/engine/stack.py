@@ -8,9 +8,12 @@ import re
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import islice
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -19,7 +22,7 @@ from nbdist.wire.traffic import NEW_GROUP, Frame, Operation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NEVER_WAITS_FOR_A_PEER = tuple(_TORCH + part for part in ("utils", "serialization", "multiproc"))
-_WAITING_LINE = re.compile(r"\.(wait|result|synchronize)\(")
+_WAITING_CALL = re.compile(r"\.(wait|result|synchronize)\(")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _THREAD_WAITS = (threading.Thread.join.__code__, Future.result.__code__)
 
@@ -64,6 +67,15 @@ def with_root(operations: tuple[Operation, ...], frames: list[FrameType]) -> tup
     return (*operations[:-1], replace(operations[-1], root=root))
 
 
+def _running_expression(frame: FrameType) -> str:
+    """Its source. Before Python 3.11, the whole line."""
+    code = frame.f_code
+    spans: Iterable[Any] = getattr(code, "co_positions", tuple)()
+    first, last, start, end = next(islice(spans, frame.f_lasti // 2, None), (None,) * 4)
+    line = linecache.getline(code.co_filename, first or frame.f_lineno or 0).encode()
+    return line[start : end if first == last else None].decode(errors="replace")
+
+
 def blocked_in(frames: list[FrameType], *, on_stream: bool) -> str | None:
     """What to call the wait, if this stack can be one that waits for another rank.
 
@@ -81,6 +93,7 @@ def blocked_in(frames: list[FrameType], *, on_stream: bool) -> str | None:
     in_torch = top.filename.startswith(_TORCH) and not top.filename.startswith(
         _NEVER_WAITS_FOR_A_PEER
     )
-    if in_torch or _WAITING_LINE.search(top.text) or (on_stream and "sleep(" not in top.text):
+    running = _running_expression(frames[-1])
+    if in_torch or _WAITING_CALL.search(running) or (on_stream and "sleep(" not in running):
         return ""
     return "" if any(frame.f_code.co_name == "wait_for_any_sender" for frame in frames) else None

@@ -12,9 +12,9 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import NoReturn
 
+from nbdist.host.preparation import own_address
 from nbdist.wire.launch import HostSpec, RankSpec
 from nbdist.wire.messages import Died, Printed
 from nbdist.wire.sockets import HEADER
@@ -38,23 +38,25 @@ class Child:
     ) -> None:
         self._relay = relay
         self._tail = ""
-        self._crash_file = Path(host.crash_file(spec.rank))
         self._unread = bytearray()
         self.events, theirs = socket.socketpair()
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         their_lifeline, self._lifeline = os.pipe()
+        # For the Python stack of a crash. It is read only after a death, so it must never block.
+        self._crashes, their_crashes = os.pipe()
+        os.set_blocking(their_crashes, False)
         self.pid = os.fork()
         if self.pid == 0:
             os.dup2(their_out, 1)
             os.dup2(their_err, 2)
-            _become_rank(host, spec, theirs.fileno(), their_lifeline, keep)
+            _become_rank(host, spec, (theirs.fileno(), their_lifeline, their_crashes), keep)
         theirs.close()
-        for fd in (their_out, their_err, their_lifeline):
+        for fd in (their_out, their_err, their_lifeline, their_crashes):
             os.close(fd)
         decoder = codecs.getincrementaldecoder("utf-8")
         self.pipes = {out: ("stdout", decoder("replace")), err: ("stderr", decoder("replace"))}
         self.events.setblocking(False)
-        for fd in self.pipes:
+        for fd in (*self.pipes, self._crashes):
             os.set_blocking(fd, False)
             with contextlib.suppress(OSError, AttributeError):  # A small pipe is only slower.
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
@@ -111,15 +113,17 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)
         self.relay_events()
         self.relay_output()
-        stack = self._crash_file.read_text(errors="replace") if self._crash_file.exists() else ""
+        stack = ""
+        with contextlib.suppress(BlockingIOError):
+            stack = os.read(self._crashes, _PIPE_BYTES).decode(errors="replace")
         self._relay(pickle.dumps(Died(os.waitstatus_to_exitcode(status), self._tail, stack)))
         self.events.close()
-        for fd in (*self.pipes, self._lifeline):
+        for fd in (*self.pipes, self._lifeline, self._crashes):
             os.close(fd)
 
 
 def _become_rank(
-    host: HostSpec, spec: RankSpec, events: int, lifeline: int, keep: Collection[int]
+    host: HostSpec, spec: RankSpec, own: tuple[int, int, int], keep: Collection[int]
 ) -> NoReturn:
     """Never returns, so nothing of the keeper's is finalized in the rank."""
     try:
@@ -127,16 +131,16 @@ def _become_rank(
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
-        for fd in open_descriptors() - {0, 1, 2, events, lifeline, *keep}:
+        for fd in open_descriptors() - {0, 1, 2, *own, *keep}:
             os.close(fd)
         if FORKS:
             from nbdist.engine.main import main
 
-            main(host, spec, events, lifeline)
+            main(host, spec, own_address(host), *own)
         else:
-            os.set_inheritable(events, True)
-            os.set_inheritable(lifeline, True)
-            arguments = pickle.dumps((host, spec, events, lifeline)).hex()
+            for fd in own:
+                os.set_inheritable(fd, True)
+            arguments = pickle.dumps((host, spec, own_address(host), *own)).hex()
             command = [sys.executable, "-u", "-m", "nbdist.engine.main"]
             os.execve(sys.executable, command, {**os.environ, "NBDIST_RANK": arguments})
     except BaseException:

@@ -74,6 +74,8 @@ class Keeper:
                 if not self._heard and now - started > _CONNECT_SECONDS:
                     sys.exit(no_way_back(self._spec, f"no answer in {_CONNECT_SECONDS} s"))
                 self._send(sockets.KEEPER, pickle.dumps(self._hello))
+                with contextlib.suppress(OSError):  # It is told when a rank cannot start.
+                    _keep_folder(self._spec)
                 pulse_at = now + (_PULSE_SECONDS if self._heard else _GREETING_SECONDS)
             resting = now < output_at
             ready = self._poll((min(pulse_at, output_at) if resting else pulse_at) - now, resting)
@@ -143,6 +145,7 @@ class Keeper:
 
     def _spawn(self, spec: RankSpec) -> int:
         self._sampler.close()  # NCCL uses NVML, whose state does not survive a fork.
+        _keep_folder(self._spec)
         source = str(spec.rank).encode()
         child = Child(self._spec, spec, self._inherited, lambda event: self._send(source, event))
         self._children[spec.rank], self._ranks[spec.rank] = child, spec
@@ -157,6 +160,14 @@ class Keeper:
             self._segments.pop(piece.segment, None)
             return None
         return replace(self._segments[piece.segment].label, id=piece.segment)
+
+
+def _keep_folder(spec: HostSpec) -> None:
+    """Systems clean their temporary folders, and ranks keep their sockets in the pool's."""
+    if folder := spec.folder:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        if os.lstat(folder).st_uid != os.geteuid():
+            raise PermissionError(f"{folder} was removed, and another user has taken its name")
 
 
 def _end_descendants() -> None:

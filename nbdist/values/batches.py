@@ -12,7 +12,8 @@ import torch
 from nbdist.errors import SpecError
 from nbdist.values import kinds
 from nbdist.values.fold import rebuild
-from nbdist.wire.arrays import FOR_DEVICE
+
+FOR_DEVICE = "_nbdist_for_device"  # Marks a host tensor that should land as a CUDA one does.
 
 
 def as_tensors(batch: Any, *, stacks: bool) -> Any:

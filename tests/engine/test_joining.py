@@ -97,7 +97,9 @@ def test_a_join_ends_when_a_peer_dies_in_the_mesh(ranks, victim, group):
     join = ranks.prepare_join()
     asked = [ranks.ask(rank, join) for rank in ranks.all]
     ranks.until(lambda: victim not in ranks.cluster.living())
-    ranks.free(asked)  # A rank that dials the dead one, and does not wait for its call, may succeed.
+    ranks.free(
+        asked
+    )  # A rank that dials the dead one, and does not wait for its call, may succeed.
     assert len(ranks.cluster.living()) == 2
 
 
@@ -214,3 +216,20 @@ def test_repairs_leave_no_descriptors_or_threads_behind(ranks):
         ranks.free([ranks.ask(rank, join) for rank in (0, 1)])
         ranks.repair()
     ranks.until(lambda: process.num_fds() <= before[0] and process.num_threads() <= before[1])
+
+
+def test_one_long_call_into_torch_is_not_a_wait(ranks):
+    code = """
+work = dist.irecv(torch.ones(1), 2)
+x = torch.ones(1000, 1000, requires_grad=True)
+loss = 0
+for _ in range(20): loss = loss + (x @ x).sum()
+loss.backward()"""
+    (done,) = ranks.start(code, [1])
+    seen = []
+    while not done.done():
+        (snapshot,) = ranks.each(m.Probe(), [1])
+        if snapshot.stack and snapshot.stack[-1].function == "_engine_run_backward":
+            seen.append(snapshot.blocked_in)
+        time.sleep(0.02)
+    assert not done.result().failure and seen[-1] is None

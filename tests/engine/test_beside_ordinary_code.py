@@ -1,0 +1,134 @@
+"""The deadlock watch and the repair, beside code that is correct but unusual."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+SETUP = """%%prun
+import ctypes, functools, os, time, numpy
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel as DDP
+def total(group):
+    x = torch.tensor(rank + 1)
+    dist.all_reduce(x, group=group)
+    return x.item()
+"""
+
+
+@pytest.fixture(scope="module")
+def kernel(kernel):
+    kernel.run(SETUP)
+    return kernel
+
+
+def repair(kernel):
+    return kernel.run("%%prun\nif rank: dist.barrier()", "DeadlockError")
+
+
+def test_groups_work_after_a_repair_wherever_they_are_held(kernel):
+    kernel.run("""%%prun
+class Holder: group = dist.new_group()
+in_a_set, as_a_key, bound = {dist.new_group()}, {dist.new_group(): 1}, functools.partial(total, dist.new_group())
+def by_default(group=dist.new_group()): return total(group)
+os.held_by_a_frozen_module = dist.new_group()
+def totals():
+    groups = Holder.group, Holder().group, *in_a_set, *as_a_key, os.held_by_a_frozen_module
+    return {*map(total, groups), bound(), by_default()}
+for _ in range(20): totals()""")
+    for _ in range(2):
+        repair(kernel)
+        assert kernel.ranks("totals()") == [{3}, {3}]
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_communication_hook_follows_its_group(kernel, static):
+    step = (
+        "model.zero_grad(); model(torch.ones(1) * rank).backward()\nmodel.module.weight.grad.item()"
+    )
+    kernel.run(f"""%%prun
+model = DDP(torch.nn.Linear(1, 1), static_graph={static})
+model.register_comm_hook(dist.group.WORLD, default_hooks.fp16_compress_hook)
+{step}""")
+    for _ in range(2):
+        kernel.run(f"%%prun\nif rank: 1 / 0\n{step}", "RankError")
+        assert kernel.ranks(step) == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("use", ["total(hidden[0])", "dist.broadcast(torch.ones(1), 0, hidden[0])"])
+def test_a_group_that_cannot_be_reached_says_so(kernel, use):
+    kernel.run("%%prun\nhidden = numpy.array([dist.new_group()])")
+    repair(kernel)
+    assert "from before the pool's last repair" in kernel.run(f"%%prun\n{use}", "RankError").text
+    assert kernel.ranks("del hidden\ntotal(None)") == [3, 3]
+
+
+def test_a_model_that_cannot_be_checked_gets_a_note(kernel):
+    kernel.run("%%prun\nshell = DDP(torch.nn.Linear(1, 1)).to('meta')")
+    assert "`shell` could not be compared" in kernel.run("%%prun\n1 / 0", "RankError").text
+    repair(kernel)
+    assert kernel.ranks("del shell\ntotal(None)") == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "RuntimeError('Connection closed by the dataset server')",
+        "RuntimeError('[gloo/transport/tcp/pair.cc:1] Connection closed by peer')",
+        "dist.DistNetworkError('Failed to recv')",
+    ],
+)
+def test_an_error_that_only_sounds_like_a_peers_is_shown(kernel, error):
+    cell = kernel.run(f"%%prun\nif rank: raise {error}\ndist.barrier()", "RankError")
+    assert cell.traceback.startswith("RankError: rank 1 raised")
+
+
+def test_a_peers_error_stays_an_echo_when_it_is_quoted(kernel):
+    code = """
+if rank: os._exit(1)
+try: dist.barrier()
+except RuntimeError as error: raise RuntimeError(f"the step failed: {error}")"""
+    assert "the step failed" not in kernel.run(f"%%prun{code}", "RankDiedError").text
+    kernel.run(SETUP)
+
+
+OVERLAP = """
+x, y = torch.tensor(rank + 1), torch.tensor(rank + 1)
+done = dist.barrier(async_op=True); done.wait()
+layer, batch, end = torch.nn.Linear(1000, 1000), torch.ones(1000, 1000), time.time() + 6
+if rank == 0:
+    work = {post}
+    {compute}
+    dist.send(x, 1, tag=1); work.wait()
+else:
+    dist.recv(x, 0, tag=1); {match}
+x.item(), y.item()"""
+
+
+@pytest.mark.parametrize(
+    ("post", "compute", "match", "result"),
+    [
+        ("dist.irecv(y, 1)", "while time.time() < end: layer(batch)", "dist.send(y, 0)", 2),
+        ("dist.isend(y, 1)", "time.sleep(2); done.wait()", "dist.recv(y, 0)", 1),
+        ("dist.all_reduce(y, async_op=True)", "time.sleep(2); done.wait()", "dist.all_reduce(y)", 3),
+    ],
+)  # fmt: skip
+def test_computing_beside_an_unmatched_call_is_no_deadlock(kernel, post, compute, match, result):
+    code = OVERLAP.format(post=post, compute=compute, match=match)
+    assert kernel.ranks(code) == [(1, result)] * 2
+
+
+def test_waiting_for_it_too_early_is_one(kernel):
+    code = OVERLAP.format(post="dist.irecv(y, 1)", compute="layer(batch); work.wait()", match="")
+    assert "rank 0 waits in recv" in kernel.run(f"%%prun{code}", "DeadlockError").traceback
+
+
+def test_the_pool_outlives_its_temporary_folder(kernel):
+    folder = Path(kernel.eval("pool._cluster.folder"))
+    shutil.rmtree(folder)
+    cell = kernel.run("%%prun\nif rank: ctypes.string_at(0)", "RankDiedError")
+    assert "rank 1 died (cell line 2): SIGSEGV" in cell.traceback, cell.text
+    code = "sum(torch.utils.data.DataLoader(range(4), num_workers=1)).item(), nbdist.all_reduce(1)"
+    assert kernel.ranks(code) == [(6, 2)] * 2
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert kernel.eval("pool.client[:].apply_sync(abs, -1)") == [1, 1]
