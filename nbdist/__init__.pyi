@@ -1,0 +1,33 @@
+# The public names. `__init__.py` reads this file, and loads each on first use.
+
+from .spmd.collectives import all_gather as all_gather
+from .spmd.collectives import all_reduce as all_reduce
+from .spmd.collectives import broadcast as broadcast
+from .spmd.collectives import string_list_all_gather as string_list_all_gather
+from .spmd.decorators import assert_only_global_rank_zero as assert_only_global_rank_zero
+from .spmd.decorators import assert_only_local_rank_zero as assert_only_local_rank_zero
+from .spmd.decorators import barrier_on_entry as barrier_on_entry
+from .spmd.decorators import global_rank_zero_only as global_rank_zero_only
+from .spmd.decorators import local_rank_zero_only as local_rank_zero_only
+from .spmd.decorators import log_on_entry as log_on_entry
+from .spmd.decorators import log_runtime as log_runtime
+from .spmd.decorators import new_thread as new_thread
+from .spmd.group import barrier as barrier
+from .spmd.hooks import ModelWithHooks as ModelWithHooks
+from .spmd.logs import log as log
+from .spmd.resync import resync as resync
+from .spmd.where import get_array_module as get_array_module
+from .spmd.where import get_device as get_device
+from .spmd.where import get_local_rank as get_local_rank
+from .spmd.where import get_rank as get_rank
+from .spmd.where import get_world_size as get_world_size
+from .toolkit.executor import ParallelExecutor as ParallelExecutor
+from .toolkit.parallel import Parallel as Parallel
+from .pool.device_pool import DevicePool as DevicePool
+from .pool.current import current_pool as current_pool
+from .pool.job import Job as Job
+from .values.per_rank import PerRank as PerRank
+from .errors import DeadlockError as DeadlockError
+from .errors import NbdistError as NbdistError
+from .errors import RankDiedError as RankDiedError
+from .errors import RankError as RankError
