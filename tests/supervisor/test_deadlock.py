@@ -1,6 +1,5 @@
-from nbdist.supervisor.repair import diverged, merge_layouts
-
 from nbdist.supervisor.deadlock import describe, mixed_up, waits
+from nbdist.supervisor.repair import diverged, merge_layouts
 from nbdist.wire.messages import Layout
 from nbdist.wire.traffic import ANYONE, GroupSpec, Operation, Snapshot, Traffic
 

@@ -187,7 +187,7 @@ class World:
 
     def settle(self):
         """Let all happen that needs no time."""
-        while any([self.work(rank) for rank in self.all]) or any(self.mail):
+        while sum(map(self.work, self.all)) or any(self.mail):
             for rank in self.all:
                 if self.mail[rank]:
                     self.pass_on(rank)
