@@ -1,9 +1,10 @@
-"""Injects seeded faults into a 4-rank DDP run, and checks what is left after each.
+"""Injects seeded faults into 4 ranks that train with DDP and FSDP2, and checks what each leaves.
 
     python -m benchmarks.faults [COUNT] [SEED]
 
-Each fault comes before any rank has stepped, and the step is then replayed from `zero_grad`, so
-the final weights must equal those of an undisturbed run. With a GPU, the ranks use NCCL.
+Each rank has a loader's worker, and the widget's monitor samples throughout. Each fault comes
+before any rank has stepped, and the step is then replayed from `zero_grad`, so the final weights
+must equal those of an undisturbed run. With a GPU, the ranks use NCCL.
 """
 
 import contextlib
@@ -19,86 +20,126 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
-import torch
-import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import nbdist
+from benchmarks import trainee
+from benchmarks.trainee import MODELS, RANKS
+from nbdist.cluster import loop
 from nbdist.devices.discovery import discover
+from nbdist.notebook.widget.monitor import Monitor
+from nbdist.supervisor.state import Health
 from tests.gpu.sharing import sharing_a_gpu
 
-RANKS = 4
-EXPECTED = {
-    "raise": nbdist.RankError,
-    "raise in backward": nbdist.RankError,
-    "skip a collective": nbdist.DeadlockError,
-    "another collective": nbdist.DeadlockError,
-    "skip new_group": nbdist.DeadlockError,
-    "recv without send": nbdist.DeadlockError,
-    "interrupt": KeyboardInterrupt,
-    "die": nbdist.RankDiedError,
-    "die in backward": nbdist.RankDiedError,
+HANG_SECONDS = 90
+# Each fault's weight, and the error that the user must get.
+IN_A_STEP = {
+    "raise": (20, nbdist.RankError),
+    "raise in backward": (20, nbdist.RankError),
+    "skip a collective": (12, nbdist.DeadlockError),
+    "another collective": (8, nbdist.DeadlockError),
+    "skip new_group": (6, nbdist.DeadlockError),
+    "recv without send": (4, nbdist.DeadlockError),
+    "interrupt": (15, KeyboardInterrupt),
+    "die": (1.5, nbdist.RankDiedError),
+    "die in backward": (1.5, nbdist.RankDiedError),
 }
-WEIGHTS = [4, 4, 3, 3, 1, 1, 3, 1, 1]
+OTHERS = {
+    "raise, then a death in the repair": 2,
+    "die, then a death in the repair": 1.5,
+    "raise, then a pause in the repair": 4,
+    "silent rank that comes back": 1,
+    "silent rank that is replaced": 0.5,
+    "no fault: a slow peer, overlapped": 3,
+}
 
 
-def network():
-    torch.manual_seed(0)
-    layers = [nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 1)]
-    return nn.Sequential(*layers).to(nbdist.get_device(), torch.double)
+class Campaign:
+    def __init__(self, pool, clock, chance):
+        self.pool, self.clock, self.chance = pool, clock, chance
+
+    def inject(self, number, which, fault):
+        """Seconds from the fault to its message, and to the end of the next collective."""
+        pool, victim = self.pool, self.chance.randrange(RANKS)
+        before = [identity for *_, identity in pool.run(trainee.check)]
+        shards = pool.run(trainee.checkpoint)
+        self.clock.write_text("")
+        if fault.startswith("silent"):
+            told, dead = self.silence(victim, replace="replaced" in fault)
+        elif fault.startswith("no fault"):
+            self.clock.write_text(str(time.time()))
+            assert pool.run(trainee.overlap, victim) == [10] * RANKS
+            told, dead = time.time(), set()
+        else:
+            told, dead = self.in_a_step(number, which, fault, victim)
+        if dead:
+            self.hear_of_deaths(dead, before)
+            pool.run(trainee.build, dead, shards)
+        totals, keepsakes, now = zip(*pool.run(trainee.check), strict=True)
+        usable = time.time()
+        assert totals == (10,) * RANKS and keepsakes == tuple(range(RANKS))
+        assert {rank for rank in range(RANKS) if now[rank] != before[rank]} == dead
+        struck = float(self.clock.read_text())
+        return told - struck, usable - struck
+
+    def in_a_step(self, number, which, fault, victim):
+        first, _, second = fault.partition(", then ")
+        job = self.pool.submit(trainee.step, number, which, first, victim, str(self.clock))
+        dead, expected = {victim} if first.startswith("die") else set(), {IN_A_STEP[first][1]}
+        if first == "interrupt":
+            until(lambda: self.clock.stat().st_size)
+            job.interrupt()
+        if second:
+            state = self.pool._dispatcher.supervisor.machine.state
+            until(lambda: state.health is Health.REPAIRING or job.done())
+            time.sleep(self.chance.uniform(0, 0.3))
+            other = self.chance.randrange(RANKS)
+            if "death" in second and self.send(other, signal.SIGKILL):
+                dead.add(other)
+                expected.add(nbdist.RankDiedError)
+            elif "pause" in second:
+                self.send(other, signal.SIGSTOP)
+                time.sleep(self.chance.uniform(0, 1))
+                self.send(other, signal.SIGCONT)
+        error = job.exception(timeout=HANG_SECONDS)
+        assert type(error) in expected, f"{fault} on {which}: {error!r}"
+        return time.time(), dead
+
+    def silence(self, victim, replace):
+        self.send(victim, signal.SIGSTOP)
+        self.clock.write_text(str(time.time()))
+        other = self.pool.options(ranks=[(victim + 1) % RANKS])
+        other.submit(trainee.leave_a_collective).exception(timeout=HANG_SECONDS)
+        told = time.time()
+        assert f"waits for rank {victim}," in self.pool._control.status().trouble
+        if replace:
+            self.pool._control.interrupt()
+        else:
+            self.send(victim, signal.SIGCONT)
+        return told, {victim} if replace else set()
+
+    def send(self, rank, number):
+        """False if the rank has no process just now."""
+        pid = self.pool._control.status().ranks[rank].pid
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if pid:
+                psutil.Process(pid).send_signal(number)
+                return True
+        return False
+
+    def hear_of_deaths(self, dead, before):
+        """A death that came after its call had ended is raised by a later one."""
+        until(lambda: not any(psutil.pid_exists(before[rank][0]) for rank in dead))
+        for _ in range(3):
+            with contextlib.suppress(nbdist.NbdistError):
+                return self.pool.sync()
+        return self.pool.sync()
 
 
-def build(local_rank, replaced=range(RANKS)):
-    """Make the model on the `replaced` ranks, and restore it from a survivor if there is one."""
-    global model, optimizer, keepsake
-    if local_rank in replaced:
-        net, keepsake = network(), local_rank
-        optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
-    else:
-        net = model.module
-    nbdist.resync(net, optimizer, src=min(set(range(RANKS)) - set(replaced), default=0))
-    model = DistributedDataParallel(net, bucket_cap_mb=0.1)
-
-
-def step(local_rank, number, fault=None, victim=None, clock=None):
-    def strike(*_):
-        with open(clock, "w") as file:
-            file.write(str(time.time()))
-        if fault.startswith("raise"):
-            raise ValueError("injected")
-        if fault.startswith("die"):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    mine = local_rank == victim
-    if mine and "backward" not in fault:
-        strike()
-        if fault == "interrupt":
-            time.sleep(600)
-        if fault == "another collective":
-            dist.barrier()
-        if fault == "recv without send":
-            dist.recv(torch.ones(1, device=nbdist.get_device()), (victim + 1) % RANKS)
-        return
-    if fault == "skip new_group":
-        dist.new_group()
-    generator = torch.Generator().manual_seed(number * RANKS + local_rank)
-    x = torch.randn(16, 32, dtype=torch.double, generator=generator).to(nbdist.get_device())
-    optimizer.zero_grad()
-    # The hook fires when the later layers' buckets are already being reduced.
-    with model.module[0].weight.register_hook(strike) if mine else contextlib.nullcontext():
-        (model(x) - x[:, :1]).square().mean().backward()
-    optimizer.step()
-
-
-def check(local_rank):
-    total = torch.tensor(local_rank + 1, device=nbdist.get_device())
-    dist.all_reduce(total)
-    return total.item(), keepsake, id(model)
-
-
-def weights(_):
-    return nn.utils.parameters_to_vector(model.parameters()).detach()
+def until(condition):
+    deadline = time.monotonic() + HANG_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "a hang"
+        time.sleep(0.002)
 
 
 def usage(pool):
@@ -106,29 +147,6 @@ def usage(pool):
     processes = [psutil.Process(pid) for pid in pool.run(lambda _: os.getpid())]
     rows = [(p.num_fds(), p.num_threads(), p.memory_full_info().uss >> 20) for p in processes]
     return tuple(map(max, zip(*rows, strict=True)))
-
-
-def inject(pool, number, fault, victim, clock):
-    """Seconds from the fault to its message, and to the end of the next collective."""
-    models = [model_id for *_, model_id in pool.run(check)]
-    open(clock, "w").close()
-    job = pool.submit(step, number, fault, victim, clock)
-    if fault == "interrupt":
-        while not os.path.getsize(clock):
-            time.sleep(0.005)
-        job.interrupt()
-    error = job.exception(timeout=60)
-    told = time.time()
-    assert type(error) is EXPECTED[fault], f"{fault}: {error!r}"
-    if fault.startswith("die"):
-        pool.run(build, [victim])
-    totals, keepsakes, now = zip(*pool.run(check), strict=True)
-    usable = time.time()
-    assert totals == (10,) * RANKS and keepsakes == tuple(range(RANKS))
-    assert fault.startswith("die") or list(now) == models
-    with open(clock) as file:
-        struck = float(file.read())
-    return told - struck, usable - struck
 
 
 def start(folder):
@@ -141,33 +159,41 @@ def start(folder):
 
 def main(count=200, seed=0):
     chance = random.Random(seed)
+    odds = {fault: weight for fault, (weight, _) in IN_A_STEP.items()} | OTHERS
     times, levels = defaultdict(list), {}
-    with tempfile.TemporaryDirectory() as folder, start(Path(folder)) as pool:
-        clock = os.path.join(folder, "clock")
-        odds = dict(zip(EXPECTED, WEIGHTS, strict=True))
-        if pool.compute_devices[0].is_gpu:
-            # NCCL may pair them, and the ranks then step on garbage.
-            del odds["another collective"]
-        pool.run(build)
+    with tempfile.TemporaryDirectory() as folder, start(Path(folder)) as whole:
+        if whole.compute_devices[0].is_gpu:
+            del odds["another collective"]  # NCCL may pair them, and the ranks step on garbage.
+        pool = whole.options(timeout=HANG_SECONDS)
+        pool._control = whole._control
+        campaign = Campaign(pool, Path(folder, "clock"), chance)
+        pool.run(trainee.build)
         for number in range(count):
-            pool.run(step, number)
-        undisturbed = pool.run(weights)[0]
+            pool.run(trainee.step, number, MODELS[number % 2])
+        undisturbed = pool.run(trainee.weights)
 
-        pool.run(build)
-        for number in range(count):
-            (fault,) = chance.choices(list(odds), list(odds.values()))
-            with contextlib.redirect_stderr(io.StringIO()):
-                times[fault].append(inject(pool, number, fault, chance.randrange(RANKS), clock))
-            pool.run(step, number)
+        pool.run(trainee.build)
+        loop.soon(Monitor(whole).start, lambda views: None)
+        for number, fault in enumerate(chance.choices(list(odds), list(odds.values()), k=count)):
+            which = MODELS[number % 2]
+            try:
+                with contextlib.redirect_stderr(io.StringIO()) as said:
+                    times[fault].append(campaign.inject(number, which, fault))
+                    pool.run(trainee.step, number, which)
+            except BaseException:
+                print(f"fault {number}, {fault}, on {which}:\n{said.getvalue()}", file=sys.stderr)
+                raise
             if (number + 1) % max(1, count // 4) == 0:
                 levels[number + 1] = usage(pool)
-        difference = max((w - undisturbed).abs().max().item() for w in pool.run(weights))
+        pairs = zip(pool.run(trainee.weights), undisturbed, strict=True)
+        difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
 
-    print(f"{count} faults: no hang, no wrong sum, no survivor's variable lost")
+    assert difference < 1e-12, f"the weights are off by {difference:.1e}"
+    print(f"{count} faults: no hang, no wrong sum, no false deadlock, no survivor's variable lost")
     print(f"largest difference from the undisturbed weights: {difference:.1e}\n")
     print("| fault | count | to the message: median, worst | to a usable pool: median, worst |")
     print("| --- | --- | --- | --- |")
-    for fault in filter(times.__contains__, EXPECTED):
+    for fault in filter(times.__contains__, odds):
         spans = [
             f"{statistics.median(t):.2f} s, {max(t):.2f} s" for t in zip(*times[fault], strict=True)
         ]
@@ -175,7 +201,6 @@ def main(count=200, seed=0):
     print("\n| after fault | descriptors | threads | private MiB |\n| --- | --- | --- | --- |")
     for number, level in levels.items():
         print(f"| {number} | {' | '.join(map(str, level))} |")
-    assert difference < 1e-12
 
 
 if __name__ == "__main__":
