@@ -165,7 +165,6 @@ def main(count=200, seed=0):
         if whole.compute_devices[0].is_gpu:
             del odds["another collective"]  # NCCL may pair them, and the ranks step on garbage.
         pool = whole.options(timeout=HANG_SECONDS)
-        pool._control = whole._control
         campaign = Campaign(pool, Path(folder, "clock"), chance)
         pool.run(trainee.build)
         for number in range(count):
@@ -183,6 +182,8 @@ def main(count=200, seed=0):
             except BaseException:
                 print(f"fault {number}, {fault}, on {which}:\n{said.getvalue()}", file=sys.stderr)
                 raise
+            if (number + 1) % 100 == 0:
+                print(f"{number + 1} of {count}", file=sys.stderr)
             if (number + 1) % max(1, count // 4) == 0:
                 levels[number + 1] = usage(pool)
         pairs = zip(pool.run(trainee.weights), undisturbed, strict=True)

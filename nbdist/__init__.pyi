@@ -1,5 +1,12 @@
 # The public names. `__init__.py` reads this file, and loads each on first use.
 
+from .errors import DeadlockError as DeadlockError
+from .errors import NbdistError as NbdistError
+from .errors import RankDiedError as RankDiedError
+from .errors import RankError as RankError
+from .pool.current import current_pool as current_pool
+from .pool.device_pool import DevicePool as DevicePool
+from .pool.job import Job as Job
 from .spmd.collectives import all_gather as all_gather
 from .spmd.collectives import all_reduce as all_reduce
 from .spmd.collectives import broadcast as broadcast
@@ -23,11 +30,4 @@ from .spmd.where import get_rank as get_rank
 from .spmd.where import get_world_size as get_world_size
 from .toolkit.executor import ParallelExecutor as ParallelExecutor
 from .toolkit.parallel import Parallel as Parallel
-from .pool.device_pool import DevicePool as DevicePool
-from .pool.current import current_pool as current_pool
-from .pool.job import Job as Job
 from .values.per_rank import PerRank as PerRank
-from .errors import DeadlockError as DeadlockError
-from .errors import NbdistError as NbdistError
-from .errors import RankDiedError as RankDiedError
-from .errors import RankError as RankError

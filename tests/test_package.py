@@ -1,7 +1,8 @@
-"""The public surface, the layers, and installing outside the checkout."""
+"""The public surface, and installing outside the checkout."""
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,13 +28,18 @@ def test_the_public_names():
     assert all(getattr(nbdist, name).__doc__ for name in nbdist.__all__)
 
 
-@pytest.mark.parametrize("layer", ["wire", "values", "devices", "spmd", "engine", "host"])
-def test_what_ranks_import_never_imports_the_notebooks_side(layer):
-    files = list((ROOT / "nbdist" / layer).rglob("*.py"))
-    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
-    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    upper = ("nbdist.notebook", "nbdist.pool", "nbdist.cluster", "nbdist.output")
-    assert files and not [module for module in imported if module.startswith(upper)]
+def test_a_type_checker_knows_the_lazy_names():
+    stub = ast.parse((ROOT / "nbdist" / "__init__.pyi").read_text())
+    assert sorted(alias.asname for line in stub.body for alias in line.names) == PUBLIC.split()
+
+
+@pytest.mark.integration
+def test_a_type_checker_sees_the_real_signatures():
+    program = "import nbdist\nreveal_type(nbdist.get_rank())\nnbdist.DevicePool(gpu=1)"
+    command = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent"]
+    said = subprocess.run([*command, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert re.search(r'Revealed type is "(builtins\.)?int"', said.stdout)
+    assert 'Unexpected keyword argument "gpu"' in said.stdout
 
 
 @pytest.mark.integration

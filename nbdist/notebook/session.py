@@ -29,7 +29,7 @@ class Session:
     def check(self, request: PoolRequest) -> None:
         """A running pool must already be what is asked for: its state is never dropped silently."""
         pool = current_pool()
-        if pool is not None and not request.is_met_by(pool._request, pool._cluster.members):
+        if pool is not None and not pool._meets(request):
             raise SpecError(
                 f"the running pool is a {repr(pool)[1:-1]}, which is not what was asked for. Use "
                 "--restart to replace it and lose its variables, or --ranks to run on a part of it"

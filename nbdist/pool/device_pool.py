@@ -68,12 +68,14 @@ class DevicePool(View):
         cluster, dispatcher = startup.start(request, sees_whole_group=self._sees_whole_group)
         super().__init__(cluster, dispatcher, tuple(range(len(cluster.members))), None)
         self._request = request
-        self._control = dispatcher.control
         self._names = dispatcher.names
         self._owner = os.getpid()
         self._client: Any = None
         self.closed = False
         atexit.register(self.close)
+
+    def _meets(self, request: PoolRequest) -> bool:
+        return request.is_met_by(self._request, self._cluster.members)
 
     def _restart(self) -> None:
         """New ranks on the same devices, behind the same object."""

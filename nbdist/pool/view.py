@@ -35,6 +35,7 @@ class View:
     ) -> None:
         self._cluster = cluster
         self._dispatcher = dispatcher
+        self._control = dispatcher.control
         self._ranks = ranks
         self._timeout = timeout
 

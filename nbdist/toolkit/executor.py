@@ -39,7 +39,7 @@ class ParallelExecutor:
     ) -> None:
         if not isinstance(pool, View):
             raise TypeError(f"the first argument is a DevicePool, not a {type(pool).__name__}")
-        self._control = pool._dispatcher.control
+        self._control = pool._control
         ranks = self._control.status().ranks
         if len(pool._ranks) != len(ranks):
             raise SpecError("an executor uses every rank; pass the pool without options(ranks=...)")
