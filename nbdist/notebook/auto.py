@@ -15,7 +15,7 @@ from nbdist.pool.current import current_pool
 
 # These manage the notebook itself, or would have every rank write the same files.
 _STAYS = re.compile(
-    r"\A\s*%%(prun|local|writefile)\b"
+    r"\A(\s*#.*\n)*\s*%%(prun|local|writefile)\b"
     r"|^\s*%(nbdist|config|(re|un)?load_ext|autoreload|pip|conda)\b",
     re.MULTILINE,
 )

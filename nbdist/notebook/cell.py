@@ -20,7 +20,7 @@ from nbdist.pool.current import current_pool
 from nbdist.pool.device_pool import DevicePool
 from nbdist.pool.request import PoolRequest
 from nbdist.supervisor.places import CELL_PREFIX
-from nbdist.values.fold import OPERATIONS
+from nbdist.values.fold import OPERATIONS, nearest_operation
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import length
 from nbdist.wire import messages as m
@@ -111,13 +111,14 @@ def _reduction(name: str | None, namespace: dict[str, Any]) -> str | Callable[..
         return name
     if callable(namespace.get(name)):
         return namespace[name]  # type: ignore[no-any-return]
+    if name.lower() in OPERATIONS:
+        return name.lower()
+    near = nearest_operation(name)
+    hint = f"Did you mean {near}?" if near else f"Choose from {', '.join(OPERATIONS)}."
     if name in namespace:
-        raise SpecError(
-            f"--reduce {name}: that is a {type(namespace[name]).__name__}, not a function"
-        )
-    raise SpecError(
-        f"--reduce {name}: no such reduction or function. {suggestion(name, OPERATIONS)}"
-    )
+        kind = type(namespace[name]).__name__
+        raise SpecError(f"--reduce {name}: that is a {kind}, not a function. {hint}")
+    raise SpecError(f"--reduce {name}: no such reduction or function. {hint}")
 
 
 def _check_names(options: Namespace, namespace: dict[str, Any]) -> None:

@@ -18,7 +18,9 @@ class Nbdist(Configurable):
     gpus = _ids("--gpus, for a pool that is started with no devices named.").tag(config=True)
     cpus = Int(None, allow_none=True, help="--cpus, likewise.").tag(config=True)
     show = _ids("--show: the ranks whose output a cell shows.").tag(config=True)
-    timeout = Float(None, allow_none=True, help="--timeout, in seconds.").tag(config=True)
+    timeout = Union(
+        [Float(), Unicode()], default_value=None, allow_none=True, help='--timeout: 90 or "5m".'
+    ).tag(config=True)
 
     def fill(self, words: list[str], *, starts_pool: bool, runs_cell: bool) -> list[str]:
         """`words` after the defaults as flags, so that both are checked alike and `words` win."""

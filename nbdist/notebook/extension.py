@@ -47,6 +47,7 @@ def load(shell: Any) -> None:
         (shell.configurables, defaults),
         (shell.ast_transformers, auto),
         (shell.input_transformers_cleanup, drop_local),
+        (shell.input_transformers_post, hints.refuse_misplaced_magic),
     ):
         items.append(item)
         undo.callback(items.remove, item)

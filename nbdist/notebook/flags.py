@@ -12,6 +12,12 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from nbdist.errors import SpecError
+from nbdist.values.durations import UNITS, to_seconds
+
+# What word processors and chat programs make of hyphens.
+_LONG_DASH = "[\u2010-\u2015\u2212]"
+
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     choices = list(known)
@@ -35,6 +41,8 @@ class Parser(argparse.ArgumentParser):
         if extra and extra[0].startswith("-"):
             flag = extra[0].partition("=")[0]
             self.error(f"unknown flag {flag}. {suggestion(flag, self.flags)}")
+        if extra and extra[0].lower() in UNITS:
+            self.error(f"unexpected {extra[0]!r}. Write a time without a space, as in 5m.")
         if extra:
             self.error(f"unexpected {extra[0]!r}. Separate the items of a list with commas.")
         return options
@@ -43,6 +51,7 @@ class Parser(argparse.ArgumentParser):
 def split_line(line: str, shell: Any) -> list[str]:
     """Words, after `{x}` and `$x` are filled in and a comment is dropped."""
     line = re.sub(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""", lambda match: match[1] or "", line)
+    line = plain_dashes(line)
 
     def fill(match: re.Match[str]) -> str:
         if match[1]:  # Single quotes keep their text, as in a shell.
@@ -71,6 +80,19 @@ def split_line(line: str, shell: Any) -> list[str]:
     return joined
 
 
+def plain_dashes(line: str) -> str:
+    def mend(match: re.Match[str]) -> str:
+        return match["quoted"] or ("--" if match["long"] else "-")
+
+    dashes = rf"-?{_LONG_DASH}+-?"
+    places = (
+        r"""(?P<quoted>"[^"]*"|'[^']*')""",
+        rf"(?P<long>(?<!\S){dashes}(?=[a-z]{{2}}))",
+        rf"(?<!\S){dashes}|(?<=\d){_LONG_DASH}(?=\d)",
+    )
+    return re.sub("|".join(places), mend, line.replace("\N{NO-BREAK SPACE}", " "))
+
+
 def name(text: str) -> str:
     if not text.isidentifier() or keyword.iskeyword(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a variable")
@@ -82,12 +104,11 @@ def names(text: str) -> list[str]:
 
 
 def seconds(text: str) -> float:
+    """The type of every flag that takes a length of time."""
     try:
-        if 0 < float(text) < float("inf"):
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+        return to_seconds(text)
+    except SpecError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def assignment(text: str) -> tuple[str, str]:
@@ -141,9 +162,6 @@ START = start_parser()
 
 def is_for_profiler(line: str) -> bool:
     """Whether a `%%prun` line has something, and nothing that is ours or a typo of ours."""
-    words = line.partition(" #")[0].split()
-    ours = (
-        word.startswith(("--", "—", "–")) or f"-{word.partition('=')[0]}" in CELL.flags  # noqa: RUF001
-        for word in words
-    )
+    words = plain_dashes(line).partition(" #")[0].split()
+    ours = (word.startswith("--") or f"-{word.partition('=')[0]}" in CELL.flags for word in words)
     return bool(words) and not words[0].startswith("#") and not any(ours)

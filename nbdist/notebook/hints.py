@@ -1,4 +1,4 @@
-"""Help with what is on the ranks: tab completion, and a hint after a NameError."""
+"""Tab completion, and hints after a NameError or a misplaced `%%prun`."""
 
 from __future__ import annotations
 
@@ -72,6 +72,18 @@ def _names_on_ranks(pool: DevicePool) -> set[str]:
         return set(INJECTED).union(*(names for names in answers if isinstance(names, list)))
 
     return set() if pool._cluster.broken else loop.schedule(ask()).result()
+
+
+def refuse_misplaced_magic(lines: list[str]) -> list[str]:
+    """IPython would run the lines above it, then say that it knows no such magic."""
+    for line in lines:
+        if found := re.match(r"get_ipython\(\)\.run_line_magic\('%(prun|local)'", line):
+            text = (
+                f"%%{found[1]} must be the first line of its cell. Move the comment or code that "
+                "is above it below it"
+            )
+            return [f"raise __import__('IPython').core.error.UsageError({text!r})\n"]
+    return lines
 
 
 def explain_name_error(result: Any) -> None:

@@ -55,7 +55,7 @@ def prun_magic(
         --push NAMES       send these notebook names, replacing the ranks' own
         --scatter NAMES    give each rank its own slice of these
         --show SPEC        show output from these ranks only
-        --timeout SECONDS  interrupt the cell after this long
+        --timeout TIME     interrupt the cell after this long: 90, 30s, 5m or 1h30m
         --background       keep the notebook free; the cell's value is a nbdist.Job
         --profile          profile each rank and show one table; takes -s, -l, -D, -T and -q
 
@@ -65,7 +65,7 @@ def prun_magic(
         IPython's profiler:
         """
         if flags.is_for_profiler(line):
-            return profiler(line, cell)
+            return profiler(flags.plain_dashes(line), cell)
         words = flags.split_line(line, session.shell)
         if not words and session.last_pool is None:
             print(

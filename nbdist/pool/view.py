@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import keyword
+import math
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from datetime import timedelta
 from types import NoneType
 from typing import Any
 
@@ -19,6 +21,7 @@ from nbdist.pool.dispatch import Dispatcher
 from nbdist.pool.job import Job
 from nbdist.pool.mapping import Map
 from nbdist.supervisor.call import Call
+from nbdist.values.durations import to_seconds
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
 
@@ -40,13 +43,17 @@ class View:
         self._timeout = timeout
 
     def options(
-        self, *, ranks: str | int | Iterable[int] | None = None, timeout: float | None = None
+        self,
+        *,
+        ranks: str | int | Iterable[int] | None = None,
+        timeout: float | str | timedelta | None = None,
     ) -> View:
-        """The same pool, limited to `ranks`, or with calls interrupted after `timeout` seconds."""
-        if timeout is not None and not timeout > 0:
-            raise SpecError(f"a timeout is a positive number of seconds, not {timeout!r}")
+        """The same pool, limited to `ranks`, or with calls interrupted after `timeout`."""
+        limit = self._timeout
+        if timeout is not None:
+            limit = None if timeout == math.inf else to_seconds(timeout)
         chosen = self._ranks if ranks is None else parse_ranks(ranks, len(self._cluster.members))
-        return View(self._cluster, self._dispatcher, chosen, timeout or self._timeout)
+        return View(self._cluster, self._dispatcher, chosen, limit)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerRank[Any]:
         """Call `fn(local_rank, *args, **kwargs)` on each rank, and return the results."""

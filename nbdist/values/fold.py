@@ -16,6 +16,13 @@ from nbdist.values import kinds
 
 Leaves = Sequence[Any]
 _NARROW_INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32))}
+_OTHER_WORDS = {
+    **dict.fromkeys(("avg", "average"), "mean"),
+    **dict.fromkeys(("add", "total"), "sum"),
+    **dict.fromkeys(("concat", "concatenate", "gather", "join"), "cat"),
+    "minimum": "min",
+    "maximum": "max",
+}
 
 
 def fold(values: Leaves, op: str | Callable[[Any, Any], Any]) -> Any:
@@ -23,13 +30,18 @@ def fold(values: Leaves, op: str | Callable[[Any, Any], Any]) -> Any:
         raise ValueError("there are no values to reduce")
     if callable(op):
         return functools.reduce(op, values)
-    if op not in OPERATIONS:
-        near = difflib.get_close_matches(str(op), OPERATIONS, 1)
-        hint = (
-            f"did you mean {near[0]!r}?" if near else f"use {', '.join(OPERATIONS)} or a function"
-        )
+    name = str(op).lower()
+    if name not in OPERATIONS:
+        near = nearest_operation(name)
+        hint = f"did you mean {near!r}?" if near else f"use {', '.join(OPERATIONS)} or a function"
         raise SpecError(f"unknown reduction {op!r}; {hint}")
-    return values[0] if op == "first" else _walk(values, op, "value")
+    return values[0] if name == "first" else _walk(values, name, "value")
+
+
+def nearest_operation(word: str) -> str | None:
+    """The reduction that a typo, or another library's word, most likely means."""
+    words = {**{name: name for name in OPERATIONS}, **_OTHER_WORDS}
+    return next(map(words.get, difflib.get_close_matches(word.lower(), words, 1)), None)
 
 
 def rebuild(like: Any, parts: Sequence[Any]) -> Any:

@@ -31,6 +31,23 @@ def test_ranks_out_and_reduce(kernel):
     assert kernel.eval("mean") == {"r": 1.5}
 
 
+def test_reductions_and_time_limits_as_people_type_them(kernel):
+    assert kernel.run("%%prun --reduce SUM\nrank").value == "6"
+    cell = kernel.run("%%prun --timeout 100ms\n__import__('time').sleep(60)", "KeyboardInterrupt")
+    assert "time limit of 0.1 s" in cell.traceback
+
+
+@pytest.mark.parametrize("above", ["# Train", "\n# One\n\n# Two", "ran = 1"])
+@pytest.mark.parametrize("magic", ["%%prun --cpus 4", "%%local"])
+def test_a_line_above_the_magic_is_told_to_move(kernel, above, magic):
+    cell = kernel.run(f"{above}\n{magic}\nran = 1", "UsageError")
+    assert "Move the comment or code that is above it below it" in cell.stderr
+    assert kernel.eval(f"'ran' in globals(), len('''\n{magic}''')".join("()")) == (
+        False,
+        len(magic) + 1,
+    )
+
+
 def test_only_values_that_are_asked_for_are_moved(kernel):
     lock = "__import__('threading').Lock()"
     assert "lock object" in kernel.run(f"%%prun\n{lock}").text
@@ -53,6 +70,8 @@ def test_a_failed_reduction_keeps_the_values(kernel):
         "--gpus 0, 1, 2, 3",
         "--cpus 4  # {why}",
         "--ranks {ids}",
+        "\N{EM DASH}cpus\N{NO-BREAK SPACE}4 \N{EN DASH}ranks=0\N{EN DASH}3",
+        "--timeout 5m",
     ],
 )
 def test_ways_to_write_flags(kernel, flags):
@@ -75,6 +94,10 @@ def test_ways_to_write_flags(kernel, flags):
         ("%%prun --cpus 2 --restart --ranks 3", "no rank 3"),
         ("%%prun --ranks 4", "ranks 0-3"),
         ("%%prun --reduce men", "Did you mean mean?"),
+        ("%%prun --reduce avg", "Did you mean mean?"),
+        ("%%prun --timeout 5 min", "as in 5m"),
+        ("%%prun --timeout 1:30", "1h30m"),
+        ("%%prun \N{EM DASH}gpu 4", "Did you mean --gpus?"),
         ("%%prun --out 1x", "not the name of a variable"),
         ("%%prun --out a b", "unexpected 'b'"),
         ("%%prun --timeout -1", "positive"),
