@@ -26,6 +26,7 @@ from nbdist.engine.progress import Progress
 from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
 from nbdist.engine.training import replicas
+from nbdist.engine.training.accumulation import Accumulations
 from nbdist.engine.uplink import Uplink
 from nbdist.spmd import context
 from nbdist.spmd.where import use_own_device
@@ -96,11 +97,13 @@ class Rank:
             case m.Leave():
                 return self._groups.leave()
             case m.Settle(resets):
-                notes = replicas.reset_models(every=resets)
+                notes, accumulations = replicas.reset_models(self._variables(), every=resets)
                 self._groups.drop_retired()
                 self._cache.hold(False)
                 unchecked, checksums = replicas.checksums(self._variables())
-                return notes + unchecked, checksums
+                return m.Settled((*notes, *unchecked), checksums, accumulations)
+            case m.DropGradients(models):
+                return Accumulations(self._variables()).drop(models)
             case m.ListTouched():
                 return self._names.touched()
             case m.MarkLost(names, stamp):

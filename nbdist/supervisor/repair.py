@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbdist.devices.selection import name_ranks
+from nbdist.supervisor import accumulation
 from nbdist.supervisor import actions as do
 from nbdist.supervisor.events import Answered
 from nbdist.supervisor.state import CallState, Damage, Health, Phase, State, Status, fresh_traffic
@@ -299,10 +300,14 @@ class Repair:
         if self.count or any(sum(r.traffic.collectives.values()) > 1 for r in state.ranks):
             state.ask(state.living(), m.Settle(resets=self.damage >= Damage.MODELS))
 
-    def _report(self, answers: Mapping[int, tuple[list[str], dict[str, bytes]]]) -> None:
+    def _report(self, answers: Mapping[int, m.Settled]) -> None:
         state = self._state
-        notes = [note for rank in sorted(answers) for note in answers[rank][0]]
-        notes += diverged({rank: checksums for rank, (_, checksums) in answers.items()})
+        notes = [note for rank in sorted(answers) for note in answers[rank].notes]
+        notes += diverged({rank: answer.checksums for rank, answer in answers.items()})
+        if spoiled := accumulation.spoiled(answers.values()):
+            notes += map(accumulation.describe_dropped, sorted(spoiled))
+            for rank in state.living():
+                state.do(do.Tell(rank, m.DropGradients(spoiled)))
         for note in dict.fromkeys(notes):
             state.note(note)
         self.damage = Damage.NONE

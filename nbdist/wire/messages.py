@@ -70,6 +70,21 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Accumulation:
+    """The gradients that an FSDP2 model has yet to reduce."""
+
+    passes: int
+    cut_short: bool  # The model was in a forward or backward pass.
+
+
+@dataclass(frozen=True)
+class Settled:
+    notes: tuple[str, ...] = ()
+    checksums: dict[str, bytes] = field(default_factory=dict)  # Of each DDP model's weights.
+    accumulations: dict[str, tuple[Accumulation, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Variable:
     name: str
     kind: str
@@ -170,10 +185,15 @@ class Join(Request[None]):
 
 
 @dataclass(frozen=True)
-class Settle(Request[tuple[list[str], dict[str, bytes]]]):
-    """Ends a repair. The answer has notes for the user, and a checksum for each DDP model."""
+class Settle(Request[Settled]):
+    """Ends a repair."""
 
     resets: bool  # Clear the models' steps first.
+
+
+@dataclass(frozen=True)
+class DropGradients(Request[None]):
+    models: frozenset[str]  # As `Settled.accumulations` names them.
 
 
 @dataclass(frozen=True)

@@ -103,3 +103,37 @@ def test_the_stop_button_frees_a_rank_that_waits_in_the_store(kernel):
     cell = kernel.run(f"%%prun --timeout 0.2\nkept = rank\nif rank: {wait}", "KeyboardInterrupt")
     assert "has not stopped" not in cell.traceback
     assert kernel.ranks("dist.barrier()\nkept") == [0, 1]
+
+
+ACCUMULATE = """
+def micro_batch(model, last):
+    model.set_requires_gradient_sync(last)
+    model(torch.ones(1, 2) + rank + 2 * last).square().sum().backward()
+    return last and gradients(model)
+Trap.place = None
+model, other = fsdp2(network()), fsdp2(network())
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "error", "kept"),
+    [
+        ("if rank: dist.barrier()", "DeadlockError", True),
+        ("step(other, 'backward')", "RankError", True),
+        ("Trap.place = 'forward'\nmicro_batch(model, False)", "RankError", False),
+        ("Trap.place = rank and 'backward'\nmicro_batch(model, True)", "RankError", False),
+        # Rank 0 never enters the pass, and must not keep what rank 1 loses.
+        ("1 / rank\nmicro_batch(model, False)", "RankError", False),
+    ],
+)
+def test_accumulated_fsdp2_gradients_are_kept_or_else_dropped_and_told(
+    kernel, failure, error, kept
+):
+    first = "micro_batch(other, False)\n" if kept else ""
+    expected = kernel.ranks(f"{ACCUMULATE}{first}micro_batch(other, True)")
+    kernel.run("%%prun\nmicro_batch(model, False)")
+    cell = kernel.run(f"%%prun\n{failure}", error)
+    assert ("that `model` had accumulated were dropped" not in cell.text) == kept
+    assert (
+        kernel.ranks("Trap.place = None\nmodel.zero_grad()\nmicro_batch(model, True)") == expected
+    )

@@ -271,7 +271,7 @@ class World:
             case m.OpenStore():
                 value = ("", next(self._stores))
             case m.Settle():
-                value = [], {}
+                value = m.Settled()
             case m.Join((_, store)):
                 come = self._joined.setdefault(store, {})
                 if rank not in come:

@@ -12,8 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.engine.groups import heap
 from nbdist.engine.training import wrappers
+from nbdist.engine.training.accumulation import Accumulations
 from nbdist.spmd.where import synchronize_device
 from nbdist.values import kinds
+from nbdist.wire.messages import Accumulation
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -35,20 +37,23 @@ def _is_in_a_pass(frame: FrameType) -> bool:
     return frame.f_globals is vars(torch.autograd)
 
 
-def reset_models(*, every: bool) -> list[str]:
-    """Returns a note on each model that could not be reset, which must not cost the pool."""
+def reset_models(
+    variables: dict[str, Any], *, every: bool
+) -> tuple[list[str], dict[str, tuple[Accumulation, ...]]]:
+    """Returns a note on each model that could not be reset, and what FSDP2 models accumulated."""
     classes = wrappers.classes() if every else wrappers.reset_after_any_error()
-    notes = []
+    notes, accumulated = [], Accumulations(variables)
     for model in heap.instances(*classes) if classes else ():
         try:
             synchronize_device()
+            accumulated.examine(model)
             wrappers.reset(model)
-        except Exception as error:
+        except Exception as error:  # It must not cost the pool.
             notes.append(
                 f"the step of a {type(model).__name__} could not be cleared ({error!r}). Its "
                 "weights are intact; build it again from its state dict before training on"
             )
-    return notes
+    return notes, accumulated.found
 
 
 def checksums(variables: dict[str, Any]) -> tuple[list[str], dict[str, bytes]]:

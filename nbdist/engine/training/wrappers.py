@@ -92,22 +92,57 @@ def _reset_fsdp1(model: Any) -> None:
     _runtime_utils._post_backward_final_callback(model, model)
 
 
-def _reset_fsdp2(model: Any) -> None:
-    root = model._get_fsdp_state()
-    if not root._is_root:
-        return
+def is_fsdp2_root(model: Any) -> bool:
+    is_fsdp2 = isinstance(model, _loaded("FSDPModule"))
+    return is_fsdp2 and bool(model._get_fsdp_state()._is_root)
+
+
+def _fsdp2_groups(root: Any) -> list[Any]:
     states = root._state_ctx.all_states
     found = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
-    groups = [group for own in found for group in own if group]
-    for group in groups:
-        group._all_gather_result = group._partial_reduce_output = None
-        # zero_grad() does not reach these, and the next step would add to them.
+    return [group for own in found for group in own if group]
+
+
+def is_in_a_pass(fsdp2_root: Any) -> bool:
+    root = fsdp2_root._get_fsdp_state()
+    parts = (*root._state_ctx.all_states, *_fsdp2_groups(root))
+    return any(part._training_state.name != "IDLE" for part in parts)
+
+
+def unreduced_passes(fsdp2_root: Any) -> int:
+    """How many backward passes have added to gradients that are not yet reduced."""
+    held = []
+    for group in _fsdp2_groups(fsdp2_root._get_fsdp_state()):
+        held.append(group._partial_reduce_output)
+        for parameter in group.fsdp_params:
+            unsharded = getattr(parameter, "_unsharded_param", None)
+            held += [parameter.unsharded_accumulated_grad, getattr(unsharded, "grad", None)]
+    return max((gradient._version + 1 for gradient in held if gradient is not None), default=0)
+
+
+def drop_unreduced(fsdp2_root: Any) -> None:
+    """zero_grad() does not reach these gradients, and the next step would add to them."""
+    for group in _fsdp2_groups(fsdp2_root._get_fsdp_state()):
+        group._partial_reduce_output = None
         for parameter in group.fsdp_params:
             parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
+
+
+def _reset_fsdp2(model: Any) -> None:
+    """Keeps the gradients that it has accumulated."""
+    root = model._get_fsdp_state()
+    if not root._is_root:
+        return
+    states, groups = root._state_ctx.all_states, _fsdp2_groups(root)
+    for group in groups:
+        group._all_gather_result = None
     if hasattr(model, "reset_iter_state"):
+        partly_reduced = [group._partial_reduce_output for group in groups]
         model.reset_iter_state()
+        for group, gradients in zip(groups, partly_reduced, strict=True):
+            group._partial_reduce_output = gradients
         return
     for group in groups:  # An older torch is made to end the backward pass, with nothing to reduce.
         group._to_sharded()
