@@ -19,6 +19,7 @@ from nbdist.engine import adapters
 from nbdist.engine.ipengine import Engine
 from nbdist.engine.names import workers
 from nbdist.engine.rank import Rank
+from nbdist.engine.training import passes
 from nbdist.errors import NbdistError
 from nbdist.wire import arrays
 from nbdist.wire.launch import HostSpec, RankSpec, is_launcher_variable
@@ -46,6 +47,7 @@ def main(
     def on_ready(engine: Engine) -> None:
         rank = Rank(engine, spec, device, address, events)
         adapters.install(spec)
+        passes.install()
         engine.watch(lifeline, lambda: os.killpg(0, signal.SIGKILL))
         engine.route(rank.on_main_thread, rank.on_side_thread, rank.uplink.send)
 

@@ -16,6 +16,7 @@ from nbdist.engine import failures, holdings, tasks
 from nbdist.engine.cells import run_cell
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.mailroom import Mailroom
+from nbdist.engine.training import cuts
 from nbdist.engine.uplink import Uplink
 from nbdist.errors import TransferError
 from nbdist.wire import codec
@@ -56,6 +57,7 @@ class Runner:
             self._interrupts.end()
             if not request.keeps_failure:
                 tasks.last_failure = error
+                cuts.clear_after(error, self._shell.user_ns)
             missing = getattr(error, "name", None) if isinstance(error, NameError) else None
             failure = failures.describe(error, self._device, why_missing(missing or ""))
             return Done(Traffic(), failure=failure)
