@@ -18,6 +18,7 @@ from nbdist.devices.device import Device
 from nbdist.devices.discovery import discover
 from nbdist.devices.selection import Selection, select, select_cpus
 from nbdist.errors import NbdistError
+from nbdist.host.networks import unused_infiniband
 from nbdist.wire.launch import SILENCE_SECONDS, Address, HostSpec
 from nbdist.wire.messages import Hello
 
@@ -50,6 +51,7 @@ def prepare(spec: HostSpec) -> Hello:
     except Exception:  # A broken installation can raise anything.
         return replace(hello, error=traceback.format_exc())
     shares = spec.owner_pid is not None and os.access(f"/proc/{spec.owner_pid}/fd", os.R_OK)
+    hello = replace(hello, infiniband=unused_infiniband(os.environ.get("NCCL_SOCKET_IFNAME", "")))
     return replace(hello, torch=version, devices=selection.devices, shares_memory=shares)
 
 

@@ -9,6 +9,7 @@ from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.mesh import find_cut
 from nbdist.errors import NbdistError, interruption
+from nbdist.host import networks
 from nbdist.names.surroundings import setting_now
 from nbdist.output.console import Console
 from nbdist.pool.dispatch import Dispatcher
@@ -29,7 +30,11 @@ def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dis
         _start(cluster, template, request.backend, console.status, sees_whole_group)
     )
     try:
-        return cluster, starting.result()
+        dispatcher = starting.result()
+        unused = [host.hello.infiniband for host in cluster.hosts if host.hello]
+        if not template.interface and (advice := networks.advice(unused)):
+            console.note(advice)
+        return cluster, dispatcher
     except BaseException as error:
         starting.cancel()
         cluster.close()

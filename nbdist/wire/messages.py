@@ -338,6 +338,7 @@ class Hello:
     error: str = ""
     shares_memory: bool = False
     beacon: Address | None = None
+    infiniband: tuple[str, ...] = ()  # Interfaces that it has and does not use.
 
 
 @dataclass(frozen=True)
