@@ -15,6 +15,7 @@ import torch
 
 from nbdist.devices.selection import check_placement, seen_by_rank
 from nbdist.engine import holdings, profiling, stack, tasks
+from nbdist.engine.groups import graphs
 from nbdist.engine.groups.membership import Groups
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.ipengine import Engine
@@ -71,6 +72,8 @@ class Rank:
         if not self._side_is_bound:  # A thread starts on GPU 0, and would open a context there.
             self._side_is_bound = True
             use_own_device()
+            if self._device.type == "cuda":
+                graphs.spare_captures()
         self._answer(data, self._side, in_order=False)
 
     def _answer(self, data: bytes, handle: Callable[[Any], Any], in_order: bool) -> None:
@@ -98,6 +101,7 @@ class Rank:
                 return self._groups.leave()
             case m.Settle(resets):
                 notes, accumulations = replicas.reset_models(self._variables(), every=resets)
+                notes += self._groups.take_notes(self._variables())
                 self._groups.drop_retired()
                 self._cache.hold(False)
                 unchecked, checksums = replicas.checksums(self._variables())
@@ -161,7 +165,7 @@ class Rank:
         return replace(
             done,
             traffic=traffic,
-            operations=() if before in (None, traffic) else self._groups.operations(),
+            operations=() if before in (None, traffic) else self._groups.operations("nccl"),
             assigned=self._names.collect_assigned(request.stamp, sure),
             dead_parts=self._names.collect_dead_parts(),
             profile=profiling.take(),
@@ -178,7 +182,7 @@ class Rank:
         operations = self._groups.operations()
         if stack.main_thread_frames() == frames:  # It is still in the same call.
             operations = stack.with_root(operations, frames)
-        on_stream = self._spec.backend == "nccl" and not all(op.finished for op in operations)
+        on_stream = self._groups.may_hold_up_the_gpu(operations)
         snapshot = Snapshot(
             traffic=traffic,
             operations=operations,

@@ -9,6 +9,7 @@ import platform
 import socket
 import sys
 import traceback
+from collections.abc import MutableMapping
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -31,10 +32,11 @@ _DEFAULTS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     "NCCL_NVLS_ENABLE": "0",
-    # Deadlocks are read from the flight recorder, which is slow to dump when it is long.
-    "TORCH_FR_BUFFER_SIZE": "32",
+    # Otherwise a collective that needs a new connection waits for its peers inside the call.
+    "NCCL_RUNTIME_CONNECT": "0",
     "PYTHONUNBUFFERED": "1",
 }
+_RECORDED = "32"  # Deadlocks are read from the flight recorder, which is slow to dump when long.
 
 
 def prepare(spec: HostSpec) -> Hello:
@@ -46,6 +48,7 @@ def prepare(spec: HostSpec) -> Hello:
         selection = _select(spec)
         _set_environment(spec, len(selection.devices))
         version = _import_torch(selection.devices)
+        size_recorder(version, os.environ)
     except NbdistError as error:
         return replace(hello, error=str(error))
     except Exception:  # A broken installation can raise anything.
@@ -112,6 +115,14 @@ def _set_environment(spec: HostSpec, ranks: int) -> None:
                 # A remote host's own setting is its administrator's choice.
                 if name not in os.environ or spec.owner_pid is not None or spec.interface:
                     os.environ[name] = spec.env.get(name, interface)
+
+
+def size_recorder(torch: str, environment: MutableMapping[str, str]) -> None:
+    """torch 2.8 renamed the variable, and warns of the old name."""
+    old, new = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
+    knows_new = tuple(map(int, torch.split(".")[:2])) >= (2, 8)
+    if old not in environment:
+        environment.setdefault(new if knows_new else old, environment.get(new, _RECORDED))
 
 
 def _import_torch(devices: tuple[Device, ...]) -> str:

@@ -20,6 +20,18 @@ SECONDS = 60
 EVALUATE = (
     "(lambda names: exec(statements, names) or eval(last, names))(vars(__import__('__main__')))"
 )
+USE_EVERY_DESCRIPTOR = """
+import resource
+limits, files = resource.getrlimit(resource.RLIMIT_NOFILE), []
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+def exhaust(spare=0):
+    try:
+        while True: files.append(open(os.devnull))
+    except OSError:
+        for _ in range(spare): files.pop().close()"""
+WORKERS = """
+loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True, worker_init_fn={})
+len(list(loader)), loader._iterator._workers[0].pid"""
 
 
 class Ranks:
@@ -82,7 +94,7 @@ class Ranks:
         dead = [member for member in self.cluster.members if member.death]
 
         async def replace():
-            await asyncio.gather(*map(self.cluster.spawn, dead))
+            await asyncio.gather(*(self.cluster.respawn(x.rank, m.Pulse()) for x in dead))
 
         self._wait(replace())
         return m.Join(self.ask(0, m.OpenStore()).result(SECONDS), self.layout)

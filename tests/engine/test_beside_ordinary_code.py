@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.driving import USE_EVERY_DESCRIPTOR, WORKERS
+
 SETUP = """%%prun
 import ctypes, functools, os, time, numpy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -68,6 +70,35 @@ def test_a_model_that_cannot_be_checked_gets_a_note(kernel):
     assert "`shell` could not be compared" in kernel.run("%%prun\n1 / 0", "RankError").text
     repair(kernel)
     assert kernel.ranks("del shell\ntotal(None)") == [3, 3]
+
+
+def test_a_rank_with_no_descriptors_costs_only_the_collectives_until_it_is_mended(kernel):
+    kernel.run(f"%%prun\nkept = rank + 5\n{USE_EVERY_DESCRIPTOR}")
+    kernel.run("%%prun --ranks 1\nexhaust()")
+    assert "out of file descriptors" in repair(kernel).text
+    assert kernel.ranks("kept", "--ranks 0") == [5] and kernel.ranks("kept") == [5, 6]
+    assert "out of file descriptors" in kernel.run("%%prun\ntotal(None)", "RankError").text
+    kernel.run("%%prun\nfiles.clear(); resource.setrlimit(resource.RLIMIT_NOFILE, limits)")
+    assert kernel.ranks("kept, total(None)") == [(5, 3), (6, 3)]
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_in_new_group_is_freed_beside_loader_workers(kernel, failing):
+    kernel.run(f"%%prun{WORKERS.format(None)}")
+    cell = kernel.run(f"%%prun\nif rank == {failing}: 1 / 0\ndist.new_group()", "RankError")
+    assert f"rank {1 - failing} was only waiting" in cell.traceback
+    assert kernel.ranks("len(list(globals().pop('loader'))), total(None)") == [(4, 3)] * 2
+
+
+def test_an_abort_that_never_ends_is_left_behind(kernel):
+    kernel.run("""%%prun --ranks 1
+import threading
+from nbdist.engine.groups import c10d, membership
+gate, real = threading.Event(), (c10d.aborts, membership._LEAVE_SECONDS)
+c10d.aborts, membership._LEAVE_SECONDS = lambda group: [*real[0](group), gate.wait], 1""")
+    assert "group of rank 1 did not close within 1 s" in repair(kernel).text
+    kernel.run("%%prun --ranks 1\nc10d.aborts, membership._LEAVE_SECONDS = real; gate.set()")
+    assert kernel.ranks("total(None)") == [3, 3]
 
 
 @pytest.mark.parametrize(

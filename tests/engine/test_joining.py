@@ -10,7 +10,7 @@ import pytest
 
 from nbdist.errors import NbdistError
 from nbdist.wire import messages as m
-from tests.engine.driving import Ranks
+from tests.engine.driving import USE_EVERY_DESCRIPTOR, WORKERS, Ranks
 
 IMPORTS = "import os, signal, time, nbdist, torch, torch.distributed as dist"
 SETUP = f"""
@@ -62,7 +62,7 @@ def test_a_model_trains_on_after_joins_that_failed(ranks):
         join = ranks.prepare_join()
         assert all(ranks.free([ranks.ask(rank, join) for rank in ranks.all if rank != absent]))
         assert ranks.each(m.Leave()) == layout
-    assert [notes for notes, _ in ranks.repair()] == [[]] * 3
+    assert not any(settled.notes for settled in ranks.repair())
     assert ranks.values(STEP) == [1, 1, 1]
 
 
@@ -145,22 +145,10 @@ def test_with_no_groups_code_runs_and_collectives_fail(ranks):
     assert ranks.each(m.Deliver(stamp=10**6)) == [m.Receipt()] * 3
 
 
-USE_EVERY_DESCRIPTOR = """
-import resource
-limits, files = resource.getrlimit(resource.RLIMIT_NOFILE), []
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-def exhaust(spare=0):
-    try:
-        while True: files.append(open(os.devnull))
-    except OSError:
-        for _ in range(spare): files.pop().close()
-exhaust()"""
-
-
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_with_no_descriptors_says_so_and_gives_up_its_values(ranks, rank):
     pids = [member.pid for member in ranks.cluster.members]
-    ranks.values(USE_EVERY_DESCRIPTOR, [rank])
+    ranks.values(f"{USE_EVERY_DESCRIPTOR}\nexhaust()", [rank])
     for spare in (0, 3, 6, 12):
         ranks.each(m.Leave())
         ranks.values(f"exhaust({spare})", [rank])
@@ -176,11 +164,6 @@ def test_a_rank_with_no_descriptors_says_so_and_gives_up_its_values(ranks, rank)
     assert ranks.each(m.Probe(), [rank])
     ranks.values("files.clear()\nresource.setrlimit(resource.RLIMIT_NOFILE, limits)", [rank])
     assert [member.pid for member in ranks.cluster.members] == pids
-
-
-WORKERS = """
-loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True, worker_init_fn={})
-len(list(loader)), loader._iterator._workers[0].pid"""
 
 
 def test_workers_do_not_keep_a_rank_waiting_in_the_store(ranks):

@@ -59,7 +59,9 @@ queued.pop(), weight.item()"""
 
 @pytest.mark.parametrize("receiver", [0, 1])
 def test_a_first_message_waits_where_it_can_be_freed(kernel, receiver):
-    kernel.run("%%prun\nfrom nbdist.engine.groups import c10d\nc10d.uses_nccl = lambda group: True")
+    kernel.run(
+        "%%prun\nfrom nbdist.engine.groups import c10d\nc10d.uses_nccl = lambda *_, **__: True"
+    )
     kernel.run("%%prun\ngroup = dist.new_group()\nx = torch.tensor(rank + 5)")
     receive = f"if rank == {receiver}: dist.recv(x, 1 - rank, group)"
     cell = kernel.run(f"%%prun\n{receive}", "DeadlockError")

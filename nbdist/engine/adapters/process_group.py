@@ -60,11 +60,13 @@ def check_world_size(spec: RankSpec, size: int | None, asker: str) -> None:
 
 def _check_backend(spec: RankSpec, backend: str | None) -> None:
     """`backend` is a name, or one for each kind of device, as in "cpu:gloo,cuda:nccl"."""
-    kinds = ("", "cpu", "cuda") if spec.device.is_gpu else ("", "cpu")
+    offered = {"": spec.backend, "cpu": "gloo"}
+    offered |= {"cuda": spec.backend} if spec.device.is_gpu else {}
     parts = (backend or spec.backend).lower().split(",")
     choices = (part.strip().rpartition(":") for part in parts)
-    wanted = {name for kind, _, name in choices if kind in kinds}
-    if wanted in ({spec.backend}, {"undefined"}):
+    asked = {kind: name for kind, _, name in choices if kind in offered}
+    wanted = set(asked.values())
+    if wanted == {"undefined"} or (asked and asked.items() <= offered.items()):
         return
     if not spec.device.is_gpu:
         way_out = "CPU ranks have no other. Leave the backend out, so that it suits any pool"

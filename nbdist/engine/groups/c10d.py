@@ -10,6 +10,7 @@ import contextlib
 import json
 import math
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -20,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as internals
 
+from nbdist.engine.adapters.patching import around
 from nbdist.engine.groups import descriptors
 from nbdist.engine.groups.breaker import Breaker
 from nbdist.wire.traffic import GroupSpec, Operation
@@ -37,6 +39,8 @@ _TABLES = (
     *("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_default_device"),
     *("pg_to_tag", "tags_to_pg", "pg_coalesce_state"),
 )
+_RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_CPU_LANE = "/cpu"
 _UNUSED_TAG = 0x6E6264
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce")
 
@@ -53,10 +57,30 @@ def group_count() -> int:
     return int(internals._world.group_count)
 
 
-def sequence_number(group: Group) -> int:
-    """How many operations this rank has started in the group. gloo counts messages too."""
+def lanes(group: Group) -> dict[str, Any]:
+    """What counts the group's operations, by name.
+
+    Where gloo stands beside NCCL, each pairs only its own operations, so gloo gets a name too.
+    """
+    name, own = group.group_name, backends(group)
+    if own.keys() == {"nccl", "gloo"}:
+        return {name: own["nccl"], name + _CPU_LANE: own["gloo"]}
+    return {name: group}
+
+
+def lane(group: Group, *, on_gpu: bool) -> tuple[str, Any]:
+    both = list(lanes(group).items())
+    return both[0 if on_gpu else -1]
+
+
+def is_cpu_lane(name: str) -> bool:
+    return name.endswith(_CPU_LANE)
+
+
+def sequence_number(counter: Any) -> int:
+    """How many operations this rank has started in a lane. gloo counts messages too."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return int(counter._get_sequence_number_for_group())
     except RuntimeError:  # A backend that does not count.
         return 0
 
@@ -81,13 +105,37 @@ def watch_new_groups(notify: Callable[[GroupSpec], None], breaker: Breaker) -> N
             notify(GroupSpec(name, tuple(ranks), str(backend), *extras))
         # An interrupt would leave a wait behind, which holds the store until the next abort.
         with _signal_held(signal.SIGINT):
-            group, store = _make_group(*args, **options)
+            group, store = _make_with_gloo(*args, **options)
             if store is not None and size > 1 and "nccl" in backends(group):
                 _connect_nccl(group, store, breaker)
         return group, store
 
     internals.ProcessGroupGloo.__init__ = __init__  # type: ignore[assignment,method-assign]
     internals._new_process_group_helper = _new_process_group_helper
+
+
+def _make_with_gloo(size: int, rank: int, ranks: Any, backend: str, *args: Any, **more: Any) -> Any:
+    """A NCCL group also takes CPU tensors. It is still called "nccl", which libraries look for."""
+    if backend != "nccl":
+        return _make_group(size, rank, ranks, backend, *args, **more)
+    group, store = _make_group(size, rank, ranks, dist.Backend("cpu:gloo,cuda:nccl"), *args, **more)
+    if store is not None:
+        internals._world.pg_map[group] = backend, store
+    return group, store
+
+
+def keep_barriers_on_nccl() -> None:
+    """torch would take gloo's, but code counts on NCCL's to wait for the GPU too.
+
+    Other threads keep gloo's, since theirs must not get among the main thread's collectives.
+    """
+
+    @around(dist.ProcessGroup, "barrier")
+    def _(barrier: Any, group: Group, *args: Any, **options: Any) -> Any:
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and "opts" in options and uses_nccl(group, on_gpu=True):
+            options["opts"].device = torch.device("cuda")
+        return barrier(group, *args, **options)
 
 
 @contextlib.contextmanager
@@ -119,8 +167,8 @@ def _connect_nccl(group: Group, store: Any, breaker: Breaker) -> None:
     breaker.wait_for(connect)
 
 
-def uses_nccl(group: Group) -> bool:
-    return "nccl" in backends(group)
+def uses_nccl(group: Group, *, on_gpu: bool) -> bool:
+    return on_gpu and "nccl" in backends(group)
 
 
 def meet(group: Group, peer: int) -> None:
@@ -196,22 +244,23 @@ def unconnected(backend: str, rank: int, size: int) -> Registry:
     return Registry(group, 1, {**tables, "tags_to_pg": {"": [group], "ptd:0": [group]}})
 
 
-def abort(all_groups: list[Group]) -> None:
-    """Make every operation in these groups fail, now and from now on."""
-    named = [b for group in all_groups for b in backends(group).items()]
-    nccl = [backend for name, backend in named if name == "nccl"]
-    if nccl and hasattr(nccl[0], "_group_start"):  # One abort may otherwise wait for another.
-        nccl[0]._group_start()
-    for backend in nccl:
-        (getattr(backend, "abort", None) or backend._shutdown)()
-    if nccl and hasattr(nccl[0], "_group_end"):
-        nccl[0]._group_end()
-    for backend in (backend for name, backend in named if name == "gloo"):
-        # gloo's own abort does nothing, but a receive that times out closes its connections.
-        for peer in set(range(backend.size())) - {backend.rank()}:
-            with contextlib.suppress(RuntimeError):
-                buffer = torch.empty(1, device="cpu")
-                backend.recv([buffer], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+def aborts(group: Group) -> list[Callable[[], None]]:
+    """Calls that make every operation in the group fail, now and from now on. Any may hang."""
+    own = backends(group)
+    found: list[Callable[[], None]] = []
+    if nccl := own.get("nccl"):
+        found.append(getattr(nccl, "abort", None) or nccl._shutdown)
+    if gloo := own.get("gloo"):
+        found.append(partial(_abort_gloo, gloo))
+    return found
+
+
+def _abort_gloo(gloo: Any) -> None:
+    """gloo's own abort does nothing, but a receive that times out closes its connections."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with contextlib.suppress(RuntimeError):
+            buffer = torch.empty(1, device="cpu")
+            gloo.recv([buffer], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def backends(group: Group) -> dict[str, Any]:
@@ -219,12 +268,16 @@ def backends(group: Group) -> dict[str, Any]:
     return {backend._get_backend_name(): backend for backend in found}
 
 
-def recorded_operations(backend: str) -> list[tuple[int, Operation]]:
-    """Recent collectives with their creation times. gloo has recorded them since torch 2.8."""
-    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
-    dump = getattr(torch._C._distributed_c10d, name, None)
-    entries = json.loads(dump()).get("entries", []) if dump else []
+def recorded_operations(*kinds: str) -> list[tuple[int, Operation]]:
+    """These backends' recent collectives, with their creation times. gloo's need torch 2.8."""
+    entries = [entry for kind in set(kinds) for entry in _recorded(_RECORDERS[kind])]
+    entries.sort(key=lambda entry: entry["time_created_ns"])
     return [(e["time_created_ns"], _operation(e)) for e in entries if not e.get("is_p2p")]
+
+
+def _recorded(name: str) -> list[dict[str, Any]]:
+    dump = getattr(torch._C._distributed_c10d, name, None)
+    return json.loads(dump()).get("entries", []) if dump else []
 
 
 def _operation(entry: dict[str, Any]) -> Operation:
@@ -233,9 +286,10 @@ def _operation(entry: dict[str, Any]) -> Operation:
     # NCCL also retires a collective whose peer has died, though its kernel still waits.
     on_nccl = entry["profiling_name"].startswith("nccl")
     finished = entry["state"] == "completed" if on_nccl else entry["retired"]
-    return Operation(
-        entry["process_group"][0], entry["collective_seq_id"], name, elements, finished
-    )
+    where = entry["process_group"][0]
+    if not on_nccl and (group := groups().get(where)) is not None:
+        where, _ = lane(group, on_gpu=False)
+    return Operation(where, entry["collective_seq_id"], name, elements, finished)
 
 
 @contextlib.contextmanager

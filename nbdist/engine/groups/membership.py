@@ -9,18 +9,20 @@ still know their ranks. A join that fails puts those back, so it can be tried an
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from nbdist.engine.groups import c10d, dead, descriptors, heap
+from nbdist.engine.groups import c10d, dead, descriptors, graphs, heap
 from nbdist.engine.groups.breaker import Breaker
 from nbdist.engine.groups.messaging import Messaging
 from nbdist.wire.launch import Address, RankSpec
@@ -30,6 +32,8 @@ from nbdist.wire.traffic import NEW_GROUP, GroupSpec, Operation, Traffic
 # The pool finds deadlocks itself, so a rank may wait for a slow one for as long as it takes.
 _PATIENCE = timedelta(days=24)
 _CONNECT_SECONDS = 30
+_ABORT_SECONDS = 1  # The side thread has probes to answer.
+_LEAVE_SECONDS = 15  # An abort that takes longer is left behind, and the next join is tried anyway.
 
 
 class Groups:
@@ -47,6 +51,12 @@ class Groups:
         self._aborting = threading.Lock()
         self._breaker = Breaker()
         self._messaging = Messaging(self._breaker)
+        self._aborts: list[threading.Thread] = []
+        self._abandoned: list[threading.Thread] = []
+        self._graphs = graphs.Graphs()
+        if spec.backend == "nccl":
+            self._graphs.watch(self.traffic)
+            c10d.keep_barriers_on_nccl()
         c10d.watch_new_groups(lambda spec: self._specs.update({spec.name: spec}), self._breaker)
         c10d.swap_registry(c10d.unconnected(spec.backend, spec.rank, spec.world_size))
         self.abort()
@@ -87,7 +97,9 @@ class Groups:
         self._specs = {spec.name: spec for spec in layout.groups}
         self._messaging.reset()
         new = c10d.groups()
-        self._baseline = {name: c10d.sequence_number(group) for name, group in new.items()}
+        self._graphs.replayed.clear()
+        lanes = (lane for group in new.values() for lane in c10d.lanes(group).items())
+        self._baseline = {name: c10d.sequence_number(counter) for name, counter in lanes}
         self._joined_at, self._left = time.time_ns(), False
         self._retired += map(c10d.backends, old.values())
         names = old.keys() & new.keys()
@@ -112,8 +124,6 @@ class Groups:
     def abort(self) -> None:
         """From any thread, in any state, any number of times."""
         with self._aborting:
-            if self._device.type == "cuda":
-                torch.cuda.set_device(self._device)
             self._breaker.trip()
             if self._store is not None:
                 descriptors.hang_up_on(self._store)
@@ -121,10 +131,28 @@ class Groups:
             living = [group for group in c10d.groups().values() if not dead.is_dead(group)]
             for group in living:
                 dead.declare(group)
-            c10d.abort(living)
+            # Each on its own thread, as one can wait for a kernel or a graph that another ends.
+            aborts = [abort for group in living for abort in c10d.aborts(group)]
+            started = list(map(self._start, aborts + self._graphs.give_up()))
+            self._aborts += started
+        _wait_for(started, _ABORT_SECONDS)
+
+    def _start(self, abort: Callable[[], None]) -> threading.Thread:
+        def on_own_gpu() -> None:
+            with contextlib.suppress(RuntimeError):  # A ruined context, which its call reports.
+                if self._device.type == "cuda":
+                    torch.cuda.set_device(self._device)
+                abort()
+
+        thread = threading.Thread(target=on_own_gpu, daemon=True)
+        thread.start()
+        return thread
 
     def leave(self) -> Layout:
         self.abort()
+        aborts, self._aborts = self._aborts, []
+        _wait_for(aborts, _LEAVE_SECONDS)
+        self._abandoned += [abort for abort in aborts if abort.is_alive()]
         self._left = True
         if not self._joined_at:
             return Layout(group_count=0)
@@ -133,6 +161,18 @@ class Groups:
             tuple(s for s in self._specs.values() if s.name in current), c10d.group_count()
         )
 
+    def take_notes(self, variables: dict[str, Any]) -> list[str]:
+        """What the last repair has cost."""
+        abandoned, self._abandoned = self._abandoned, []
+        notes = self._graphs.take_notes(variables)
+        if any(abort.is_alive() for abort in abandoned):
+            notes.append(
+                f"an old process group of rank {self._spec.rank} did not close within "
+                f"{_LEAVE_SECONDS} s and keeps its memory. The new groups work. If a CUDA graph "
+                "that torch did not make has captured its collectives, destroy it: do not replay it"
+            )
+        return notes
+
     def drop_retired(self) -> None:
         retired, self._retired = self._retired, []
         _drop(retired)
@@ -140,13 +180,12 @@ class Groups:
     def traffic(self) -> Traffic:
         if self._left:
             return Traffic()
-        groups = c10d.groups()
-        spent = self._messaging.uncollective
-        members = {name: c10d.members(group) for name, group in groups.items()}
-        counts = {
-            name: c10d.sequence_number(group) - spent[name] - self._baseline.get(name, 0)
-            for name, group in groups.items()
-        }
+        members, counts = {}, {}
+        for group in c10d.groups().values():
+            for name, counter in c10d.lanes(group).items():
+                others = self._messaging.uncollective[name] + self._baseline.get(name, 0)
+                members[name] = c10d.members(group)
+                counts[name] = c10d.sequence_number(counter) + self._graphs.replayed[name] - others
         members[NEW_GROUP], counts[NEW_GROUP] = (
             tuple(range(self._spec.world_size)),
             c10d.group_count(),
@@ -157,9 +196,15 @@ class Groups:
         sent, received = dict(self._messaging.sent), dict(self._messaging.received)
         return Traffic(members, counts, sent, received, making)
 
-    def operations(self) -> tuple[Operation, ...]:
-        recorded = [] if self._left else c10d.recorded_operations(self._spec.backend)
+    def operations(self, beside: str = "gloo") -> tuple[Operation, ...]:
+        """Those of the pool's backend, and of the one `beside` it."""
+        recorded = [] if self._left else c10d.recorded_operations(self._spec.backend, beside)
         return tuple(operation for created, operation in recorded if created > self._joined_at)
+
+    def may_hold_up_the_gpu(self, operations: tuple[Operation, ...]) -> bool:
+        """The flight recorder does not see a replay, so any may be unfinished."""
+        pending = [op for op in operations if not op.finished and not c10d.is_cpu_lane(op.group)]
+        return self._spec.backend == "nccl" and bool(pending or self._graphs.replayed)
 
 
 def _reach_store(address: Address) -> Any:
@@ -168,6 +213,12 @@ def _reach_store(address: Address) -> Any:
     store = c10d.TCPStore(*address, timeout=timedelta(seconds=_CONNECT_SECONDS), use_libuv=False)
     store.set_timeout(_PATIENCE)
     return store
+
+
+def _wait_for(threads: list[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def _drop(backends: list[Any]) -> None:

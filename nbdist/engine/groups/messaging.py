@@ -41,9 +41,11 @@ class Messaging:
             peer, tag = address(*args, *kwargs.values())
             if not ranks or peer not in (ANYONE, *range(len(ranks))):
                 return original(group, *args, **kwargs)
-            on_nccl = peer != ANYONE and c10d.uses_nccl(group)  # It ignores tags.
-            key = (group.group_name, peer if peer == ANYONE else ranks[peer], 0 if on_nccl else tag)
-            before = c10d.sequence_number(group)
+            on_gpu = peer != ANYONE and any(tensor.is_cuda for tensor in _tensors(*args, **kwargs))
+            on_nccl = peer != ANYONE and c10d.uses_nccl(group, on_gpu=on_gpu)  # It ignores tags.
+            lane, backend = c10d.lane(group, on_gpu=on_gpu)
+            key = (lane, peer if peer == ANYONE else ranks[peer], 0 if on_nccl else tag)
+            before = c10d.sequence_number(backend)
             counter[key] += 1  # First, since on NCCL the call itself may wait for the peer.
             try:
                 if on_nccl and (group.group_name, peer) not in self._met:
@@ -54,10 +56,14 @@ class Messaging:
                 counter[key] -= 1
                 raise
             finally:
-                self.uncollective[group.group_name] += c10d.sequence_number(group) - before
+                self.uncollective[lane] += c10d.sequence_number(backend) - before
             return _AnySender(work, self._breaker) if method == "recv_anysource" else work
 
         setattr(dist.ProcessGroup, method, counted)
+
+
+def _tensors(tensors: Any, *_: Any, **__: Any) -> Any:
+    return tensors
 
 
 class _AnySender:
