@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # The kernel that notebooks name is whichever `python` comes first.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-integration test-hosted lint lab bench bench-faults
+.PHONY: demo test test-integration test-hosted lint lab bench bench-faults check-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/python -m tests.notebooks notebooks/quickstart.ipynb
@@ -37,9 +37,13 @@ lab: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.steps
 
 bench-faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults
+
+check-gpu: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.check_gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

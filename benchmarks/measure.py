@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import statistics
 import tempfile
 import time
@@ -22,6 +23,11 @@ def kernel():
             yield made
         finally:
             made.close()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def timed(work, check, repeats, warm_up=1):

@@ -2,7 +2,6 @@
 
 import operator
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -10,7 +9,7 @@ from collections import defaultdict
 from statistics import median
 
 from benchmarks import workloads
-from benchmarks.measure import ENVIRONMENT, kernel, print_table, seconds, summary, timed
+from benchmarks.measure import ENVIRONMENT, free_port, kernel, print_table, seconds, summary, timed
 from nbdist.devices.discovery import discover
 
 DEVICES = "--gpus {}" if len(discover().gpus) >= 2 else "--cpus {}"
@@ -62,11 +61,6 @@ CALLS = {
 PRINTING = "for i in range(50_000): print('line', i, os.getpid())"
 
 results = defaultdict(dict)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def python(code):

@@ -17,7 +17,6 @@ from nbdist.devices.selection import check_placement, seen_by_rank
 from nbdist.engine import holdings, profiling, stack, tasks
 from nbdist.engine.groups import graphs
 from nbdist.engine.groups.membership import Groups
-from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.ipengine import Engine
 from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.names.modules import UserModules
@@ -28,6 +27,9 @@ from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
 from nbdist.engine.training import replicas
 from nbdist.engine.training.accumulation import Accumulations
+from nbdist.engine.training.gate import Gate
+from nbdist.engine.training.gpu import Gpu
+from nbdist.engine.training.guard import GuardedInterrupts, StepGuard
 from nbdist.engine.uplink import Uplink
 from nbdist.spmd import context
 from nbdist.spmd.where import use_own_device
@@ -48,7 +50,11 @@ class Rank:
         shell.user_ns.update(
             rank=spec.rank, local_rank=spec.local_rank, world_size=spec.world_size, device=device
         )
-        self._interrupts = Interrupts()
+        gate = Gate(os.path.join(os.path.dirname(engine.profile_dir.location), "gate"))
+        self._guard = StepGuard(spec, gate, lambda note: self.uplink.send(m.Note(note)))
+        if spec.backend == "nccl" and spec.world_size > 1:
+            self._guard.watch(Gpu(device))
+        self._interrupts = GuardedInterrupts(self._guard)
         self._interrupts.install()
         self.uplink = Uplink(events, self._interrupts)
         self._prompts = Prompts(self.uplink)
@@ -86,6 +92,7 @@ class Rank:
             self.uplink.send(reply, in_order=in_order)
 
     def _main(self, request: m.Request[Any]) -> Any:
+        self._guard.recover()
         match request:
             case m.Run():
                 return self._run(request)
@@ -98,10 +105,13 @@ class Rank:
             case m.Join(store, layout):
                 return self._groups.join(store, layout)
             case m.Leave():
+                self._guard.abort(self._groups.abort)
+                self._guard.recover()
                 return self._groups.leave()
             case m.Settle(resets):
                 notes, accumulations = replicas.reset_models(self._variables(), every=resets)
                 notes += self._groups.take_notes(self._variables())
+                notes += self._guard.take_notes()
                 self._groups.drop_retired()
                 self._cache.hold(False)
                 unchecked, checksums = replicas.checksums(self._variables())
@@ -128,7 +138,7 @@ class Rank:
                 self._prompts.interrupted = stamp
                 return self._interrupts.request(stamp)
             case m.Abort():
-                return self._groups.abort()
+                return self._guard.abort(self._groups.abort)
             case m.Answer(text):
                 return self._prompts.answers.put(text)
             case m.Weigh(largest):
@@ -157,7 +167,9 @@ class Rank:
         for note in self._modules.follow_edits(request.autoreload):
             self.uplink.send(m.Note(note))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
+        self._guard.begin_call()
         done = self._runner.run(request, self._names.why_missing)
+        self._guard.end_call(drained=not done.failure)
         traffic = self._groups.traffic()
         self._cache.hold(bool(done.failure) and before not in (None, traffic))
         self._modules.notice_imports()

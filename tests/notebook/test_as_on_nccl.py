@@ -2,60 +2,6 @@
 
 import pytest
 
-# A collective returns at once, and when it is aborted the wait for the GPU ends with no error.
-A_STREAM = """%%prun
-import contextlib, types
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from nbdist.engine.adapters import optim
-queued = []
-def synchronize():
-    while queued:
-        with contextlib.suppress(RuntimeError): queued.pop().wait()
-torch.cuda.current_stream = lambda: types.SimpleNamespace(synchronize=synchronize)
-torch.cuda.is_current_stream_capturing = lambda: False
-register_optimizer_step_pre_hook(optim.wait_for_gradients)
-"""
-
-
-@pytest.fixture(scope="module")
-def stream(kernel):
-    kernel.run(A_STREAM)
-
-
-@pytest.fixture
-def training(kernel, stream):
-    kernel.run("""%%prun
-weight = torch.zeros(1, requires_grad=True)
-optimizer = torch.optim.SGD([weight], lr=1)
-def step():
-    weight.grad = torch.ones(1)
-    queued.append(dist.all_reduce(weight.grad, async_op=True))
-    optimizer.step()""")
-    return kernel
-
-
-def test_no_step_is_taken_on_gradients_that_never_arrived(training):
-    training.run("%%prun\nif rank: 1 / 0\nstep()", "RankError")
-    assert training.ranks("weight.item()") == [0, 0]
-    assert training.ranks("step()\nweight.item()") == [-2, -2]
-
-
-def test_the_guard_can_be_turned_off(training):
-    training.run("%env NBDIST_GUARD_STEPS=0")
-    training.run("%%prun\nif rank: 1 / 0\nstep()", "RankError")
-    training.run("import os\ndel os.environ['NBDIST_GUARD_STEPS']")
-    assert training.ranks("queued.clear()\nweight.item()") == [-1, 0]
-
-
-def test_a_compiled_step_is_left_alone(training):
-    code = """
-from torch._dynamo import explain
-weight.grad = torch.ones(1)
-queued.append(None)  # Waiting for it would fail.
-explain(lambda: optimizer.step())()
-queued.pop(), weight.item()"""
-    assert training.ranks(code) == [(None, -1)] * 2
-
 
 @pytest.mark.parametrize("receiver", [0, 1])
 def test_a_first_message_waits_where_it_can_be_freed(kernel, receiver):

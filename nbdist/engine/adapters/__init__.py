@@ -9,7 +9,6 @@ from nbdist.engine.adapters import (
     accelerate,
     ignite,
     lightning,
-    optim,
     process_group,
     run_magic,
     transformers,
@@ -19,5 +18,5 @@ from nbdist.wire.launch import RankSpec
 
 def install(spec: RankSpec) -> None:
     """Called once, before the rank's process group is first made."""
-    for adapter in (process_group, optim, run_magic, accelerate, transformers, lightning, ignite):
+    for adapter in (process_group, run_magic, accelerate, transformers, lightning, ignite):
         adapter.install(spec)
