@@ -131,6 +131,11 @@ def _cat(values: Leaves) -> Any:
         return list(itertools.chain.from_iterable(values))
     if kinds.is_frame(first):
         return importlib.import_module("pandas").concat(values)
+    if kinds.is_polars(first):  # An empty part may have lost its columns' types.
+        return importlib.import_module("polars").concat([v for v in values if len(v)] or [first])
+    if kinds.is_arrow_dataset(first):  # `map` adds no columns to an empty part.
+        parts = [value for value in values if len(value)] or [first]
+        return importlib.import_module("datasets").concatenate_datasets(parts)
     if not getattr(first, "ndim", 0):
         raise TypeError(f"a {type(first).__name__} with no first axis cannot be joined; use stack")
     return _library(values).concatenate(_arrays(values))

@@ -80,6 +80,19 @@ def is_frame(value: object) -> bool:
     return is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series")
 
 
+def is_polars(value: object) -> bool:
+    return is_a(value, "polars", "DataFrame") or is_a(value, "polars", "Series")
+
+
+def is_arrow_dataset(value: object) -> bool:
+    """Hugging Face's."""
+    return is_a(value, "datasets", "Dataset")
+
+
+def is_torch_dataset(value: object) -> bool:
+    return is_a(value, "torch.utils.data", "Dataset")
+
+
 def is_random_generator(value: object) -> bool:
     return (
         is_a(value, "random", "Random")

@@ -126,3 +126,23 @@ def test_booleans_count_and_narrow_types_do_not_overflow(make):
         assert PerRank([make(value)] * 2).reduce("mean").item() == float(value)
     half = make(np.float16(1))
     assert PerRank([half] * 2).reduce("mean").dtype == half.dtype
+
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return (index**2,)
+
+
+@pytest.mark.parametrize("data", [Squares(), torch.utils.data.TensorDataset(torch.arange(5) ** 2)])
+def test_a_torch_dataset_is_split_in_order(data):
+    loaders = (torch.utils.data.DataLoader(part, 9) for part in split(data, 2))
+    assert [x.tolist() for loader in loaders for (x,) in loader] == [[0, 1, 4], [9, 16]]
+    assert [len(part) for part in split(data, 7)] == [1] * 5 + [0] * 2
+
+
+def test_a_stream_cannot_be_split():
+    with pytest.raises(ValueError, match="a length and an index"):
+        split(torch.utils.data.ChainDataset([]), 2)
