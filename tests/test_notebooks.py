@@ -9,7 +9,7 @@ from nbdist.devices.discovery import discover
 from tests.notebooks import execute, text_of
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-NEEDS_LIBRARIES = {"finetune_fsdp"}
+NEEDS_LIBRARIES = {"finetune_fsdp", "sweep"}
 
 
 @pytest.mark.timeout(900)

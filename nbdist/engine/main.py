@@ -15,7 +15,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from nbdist.devices.selection import placement
-from nbdist.engine import adapters
+from nbdist.engine import adapters, items
 from nbdist.engine.ipengine import Engine
 from nbdist.engine.names import workers
 from nbdist.engine.rank import Rank
@@ -31,6 +31,7 @@ def main(
     """`address` is where other hosts reach this one. The descriptors lead to the keeper."""
     os.set_inheritable(crashes, False)
     faulthandler.enable(crashes, all_threads=False)
+    items.show_in(crashes)
     sys.argv = [""]
     _set_environment(spec)
     device = _bind_device(spec)

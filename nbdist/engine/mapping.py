@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbdist.engine import seeding, tasks
-from nbdist.spmd import context
-from nbdist.spmd.where import synchronize_device
+from nbdist.engine.items import marking
+from nbdist.spmd.where import get_device, synchronize_device
 from nbdist.values import kinds
 from nbdist.wire.codec import encode, main_namespace
+from nbdist.wire.messages import Failure
 from nbdist.wire.snapshot import IMMUTABLE, snapshot
 
 BATCH_BYTES = 4 << 20
@@ -25,12 +26,14 @@ class Outcome(NamedTuple):
     results: list[Any]  # Of the batch's first items; there may be fewer than were sent.
     seconds: float
     failure: str  # What the item after those raised, if it did.
+    errors: dict[int, Failure]  # By index, in a map that goes on. Their results are None.
 
 
 @dataclass
 class _Map:
     function: Callable[..., Any]
     seed: int | None
+    goes_on: bool  # After an item has failed.
     failure: tuple[int, BaseException] | None = None
     names: frozenset[str] = frozenset()  # All that it has been sent.
     earlier: dict[str, Any] = field(default_factory=dict)  # Of names that were since sent again.
@@ -57,35 +60,56 @@ def keep_for_open_maps(names: Iterable[str]) -> None:
 
 
 def install(
-    key: str, function: Callable[..., Any], seed: int | None, names: frozenset[str]
+    key: str, function: Callable[..., Any], seed: int | None, goes_on: bool, names: frozenset[str]
 ) -> None:
-    tasks.stash.setdefault(key, _Map(function, seed)).names |= names
+    tasks.stash.setdefault(key, _Map(function, seed, goes_on)).names |= names
 
 
 def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome:
     state: _Map = tasks.stash[key]
     if state.failure and state.failure[0] < start:
-        return Outcome([], 0.0, "")
+        return Outcome([], 0.0, "", {})
     results: list[Any] = []
+    errors: dict[int, Failure] = {}
     size, failure = 0, ""
-    with context.alone(), state.own_names(), seeding.by_item(state.seed) as reseed:
+    with marking() as mark, state.own_names(), seeding.by_item(state.seed) as reseed:
         began = time.perf_counter()
         for index, item in enumerate(items, start):
             try:
+                mark(index)
                 reseed(index)
                 result = state.function(*item)
                 if type(result) not in IMMUTABLE:
                     result, its_size = _snapshot(result)
                     size += its_size
             except (Exception, SystemExit) as error:  # The results before it must still arrive.
-                state.failure, failure = (index, error), type(error).__name__
-                break
+                if not state.goes_on:
+                    state.failure, failure = (index, error), type(error).__name__
+                    break
+                result, errors[index] = None, _describe(error)
+            if index in errors and "OutOfMemory" in errors[index].kind:
+                _free_memory()  # Only now has the error let go of the item's tensors.
             results.append(result)
             if size >= BATCH_BYTES or time.perf_counter() - began > _BATCH_SECONDS:
                 break
     if not failure:
         synchronize_device()
-    return Outcome(results, time.perf_counter() - began, failure)
+    return Outcome(results, time.perf_counter() - began, failure, errors)
+
+
+def _describe(error: BaseException) -> Failure:
+    from nbdist.engine import failures
+
+    failure = failures.describe(error, get_device())
+    if failure.ruined:  # No later item could run here, so the pool must hear of it.
+        raise error
+    return failure
+
+
+def _free_memory() -> None:
+    from nbdist.engine import holdings
+
+    holdings.free_cache(get_device())
 
 
 def _snapshot(result: Any) -> tuple[Any, int]:

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from nbdist.devices.selection import check_placement, seen_by_rank
-from nbdist.engine import holdings, profiling, stack, tasks
+from nbdist.engine import holdings, items, profiling, stack, tasks
+from nbdist.engine.adapters import process_group
 from nbdist.engine.groups import graphs
 from nbdist.engine.groups.membership import Groups
 from nbdist.engine.ipengine import Engine
@@ -25,6 +26,7 @@ from nbdist.engine.names.receiver import Receiver
 from nbdist.engine.progress import Progress
 from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
+from nbdist.engine.solo.switch import Switch
 from nbdist.engine.training import replicas
 from nbdist.engine.training.accumulation import Accumulations
 from nbdist.engine.training.gate import Gate
@@ -65,11 +67,12 @@ class Rank:
         self._mail = Mailroom()
         self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
         self._runner = Runner(shell, device, self._interrupts, self.uplink, self._mail)
+        self._switch = Switch(spec, device, self._groups, lambda n: self.uplink.send(m.Note(n)))
         self._cache = holdings.Cache(device, asyncio.get_running_loop().call_soon_threadsafe)
         self._side_is_bound = False
         arrays.land_on_rank()
         gpus = [gpu.uuid for gpu in seen_by_rank(spec.devices, spec.local_rank)]
-        context.bind(device, gpus, lambda step, values: self.uplink.send(m.Logged(step, values)))
+        context.bind(device, gpus, lambda *entry: self.uplink.send(items.logged(*entry)))
 
     def on_main_thread(self, data: bytes) -> None:
         self._answer(data, self._main, in_order=True)
@@ -168,7 +171,7 @@ class Rank:
             self.uplink.send(m.Note(note))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
         self._guard.begin_call()
-        done = self._runner.run(request, self._names.why_missing)
+        done = self._switch.run(request, lambda: self._runner.run(request, self._names.why_missing))
         self._guard.end_call(drained=not done.failure)
         traffic = self._groups.traffic()
         self._cache.hold(bool(done.failure) and before not in (None, traffic))
@@ -180,6 +183,7 @@ class Rank:
             operations=() if before in (None, traffic) else self._groups.operations("nccl"),
             assigned=self._names.collect_assigned(request.stamp, sure),
             dead_parts=self._names.collect_dead_parts(),
+            after_destroy=process_group.script.has_destroyed(traffic, failed=bool(done.failure)),
             profile=profiling.take(),
         )
 

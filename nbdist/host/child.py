@@ -10,12 +10,13 @@ import pickle
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Collection
 from typing import NoReturn
 
 from nbdist.host.preparation import own_address
-from nbdist.wire.launch import HostSpec, RankSpec
+from nbdist.wire.launch import RUNNING_ITEM, HostSpec, RankSpec
 from nbdist.wire.messages import Died, Printed
 from nbdist.wire.sockets import HEADER
 
@@ -42,9 +43,10 @@ class Child:
         self.events, theirs = socket.socketpair()
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         their_lifeline, self._lifeline = os.pipe()
-        # For the Python stack of a crash. It is read only after a death, so it must never block.
-        self._crashes, their_crashes = os.pipe()
-        os.set_blocking(their_crashes, False)
+        # For the item that it runs, then the Python stack of a crash. Read only after a death.
+        self._crashes = tempfile.TemporaryFile(buffering=0, dir=host.folder)  # noqa: SIM115
+        self._crashes.write(RUNNING_ITEM.pack(-1))
+        their_crashes = os.dup(self._crashes.fileno())
         self.pid = os.fork()
         if self.pid == 0:
             os.dup2(their_out, 1)
@@ -56,7 +58,7 @@ class Child:
         decoder = codecs.getincrementaldecoder("utf-8")
         self.pipes = {out: ("stdout", decoder("replace")), err: ("stderr", decoder("replace"))}
         self.events.setblocking(False)
-        for fd in (*self.pipes, self._crashes):
+        for fd in self.pipes:
             os.set_blocking(fd, False)
             with contextlib.suppress(OSError, AttributeError):  # A small pipe is only slower.
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
@@ -113,12 +115,14 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)
         self.relay_events()
         self.relay_output()
-        stack = ""
-        with contextlib.suppress(BlockingIOError):
-            stack = os.read(self._crashes, _PIPE_BYTES).decode(errors="replace")
-        self._relay(pickle.dumps(Died(os.waitstatus_to_exitcode(status), self._tail, stack)))
+        with self._crashes:
+            self._crashes.seek(0)
+            (item,) = RUNNING_ITEM.unpack(self._crashes.read(RUNNING_ITEM.size))
+            stack = self._crashes.read(_PIPE_BYTES).decode(errors="replace")
+        code = os.waitstatus_to_exitcode(status)
+        self._relay(pickle.dumps(Died(code, self._tail, stack, None if item < 0 else item)))
         self.events.close()
-        for fd in (*self.pipes, self._lifeline, self._crashes):
+        for fd in (*self.pipes, self._lifeline):
             os.close(fd)
 
 

@@ -44,7 +44,8 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
     wanted = bool(options.out or op)
     displays = not wanted and not re.search(r";\s*(#[^\n'\"]*)?\s*$", text)
     senders = ranks[:1] if op == "first" else ranks if wanted else ()
-    runs: Any = {r: (m.Run(0, cell, returns=r in senders, displays=displays), ()) for r in ranks}
+    run = m.Run(0, cell, displays=displays, solo=options.solo)
+    runs: Any = {r: (replace(run, returns=r in senders), ()) for r in ranks}
     call = dispatcher.plan(
         runs,
         usage,

@@ -130,6 +130,7 @@ def cell_parser() -> Parser:
     parser = _with_devices("%%prun")
     parser.add_argument("--restart", action="store_true")
     parser.add_argument("--ranks")
+    parser.add_argument("--solo", action="store_true")
     parser.add_argument("--out", type=name)
     parser.add_argument("--reduce")
     parser.add_argument("--push", type=names, action="extend", default=[])

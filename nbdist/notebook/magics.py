@@ -50,6 +50,7 @@ def prun_magic(
         --cpus N           N CPU ranks
         --restart          replace the running pool first
         --ranks SPEC       run on these ranks only: 0 or 0,2 or 1-3
+        --solo             make each rank a world of one, as for one trial on each device
         --out NAME         bind NAME in the notebook to the last expression's values
         --reduce OP        fold them: sum, mean, min, max, cat, stack, first, or a function's name
         --push NAMES       send these notebook names, replacing the ranks' own

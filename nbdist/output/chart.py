@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from html import escape
+from typing import Literal, NamedTuple
 
 MAX_POINTS = 400
 MAX_PANELS = 12
+MAX_ITEMS = 256
+_MAX_NAMED = 32  # Items in the legend. Beyond that, pens repeat.
 
 _WIDTH, _HEIGHT, _COLUMNS = 380, 200, 2
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 18, 28, 24
@@ -22,8 +25,15 @@ _DASHES = ("none", "6 3", "2 3", "8 3 2 3")
 Point = tuple[float, float]
 
 
+class Source(NamedTuple):
+    """What a line stands for."""
+
+    kind: Literal["rank", "item"]
+    number: int
+
+
 class Series:
-    """One rank's values of one name. Past MAX_POINTS, neighbours are averaged."""
+    """One line's values of one name. Past MAX_POINTS, neighbours are averaged."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -50,22 +60,43 @@ class Series:
 
 class Chart:
     def __init__(self) -> None:
-        self._panels: dict[str, dict[int, Series]] = {}
+        self._panels: dict[str, dict[Source, Series]] = {}
+        self._items: set[int] = set()
+        self._has_more_items = False
 
-    def add(self, rank: int, step: float | None, values: dict[str, float]) -> None:
+    def add(
+        self,
+        rank: int,
+        step: float | None,
+        values: dict[str, float],
+        item: int | None = None,
+        *,
+        starts: bool = False,
+    ) -> None:
+        """An item that `starts` a second time is being retried, and its lines begin again."""
+        source = Source("rank", rank) if item is None else Source("item", item)
+        if item is not None:
+            if item not in self._items and len(self._items) == MAX_ITEMS:
+                self._has_more_items = True
+                return
+            self._items.add(item)
+            for panel in self._panels.values() if starts else ():
+                panel.pop(source, None)
         for name, value in values.items():
-            self._panels.setdefault(name, {}).setdefault(rank, Series()).add(step, value)
+            self._panels.setdefault(name, {}).setdefault(source, Series()).add(step, value)
 
     def text(self) -> str:
         """The last values, for where an image cannot be shown."""
-        return "\n".join(
-            f"{name}: " + "  ".join(f"[{rank}] {panel[rank].last:.6g}" for rank in sorted(panel))
-            for name, panel in self._panels.items()
-        )
+        lines = []
+        for name, panel in self._panels.items():
+            named, more = _legend(panel)
+            lasts = (f"[{_label(s).removeprefix('rank ')}] {panel[s].last:.6g}" for s in named)
+            lines.append(f"{name}: {'  '.join(lasts)}" + (f"  and {more} more" if more else ""))
+        return "\n".join(lines)
 
     def svg(self) -> str:
         panels = list(self._panels.items())[:MAX_PANELS]
-        ranks = sorted({rank for _, panel in panels for rank in panel})
+        named, unnamed = _legend({source for _, panel in panels for source in panel})
         width = _WIDTH * min(len(panels), _COLUMNS)
         top = _HEIGHT * math.ceil(len(panels) / _COLUMNS)
         parts = [
@@ -74,14 +105,20 @@ class Chart:
             for i, (name, panel) in enumerate(panels)
         ]
         across = max(1, (width - _LEFT) // _LEGEND_WIDTH)
-        height = top + _LEGEND_HEIGHT * math.ceil(len(ranks) / across) + 4
-        for i, rank in enumerate(ranks):
+        height = top + _LEGEND_HEIGHT * math.ceil(len(named) / across) + 4
+        for i, source in enumerate(named):
             x, y = _LEFT + i % across * _LEGEND_WIDTH, top + 10 + i // across * _LEGEND_HEIGHT
-            parts.append(f'<path d="M{x} {y}h16" {_pen(rank)}/>')
-            parts.append(_text(x + 21, y + 4, f"rank {rank}"))
-        if more := len(self._panels) - len(panels):
-            height += _LEGEND_HEIGHT
-            parts.append(_text(_LEFT, height - 6, f"{more} more in pool.metrics"))
+            parts.append(f'<path d="M{x} {y}h16" {_pen(source)}/>')
+            parts.append(_text(x + 21, y + 4, _label(source)))
+        more = len(self._panels) - len(panels)
+        for applies, remark in (
+            (unnamed, f"and {unnamed} more items"),
+            (self._has_more_items, f"items after the first {MAX_ITEMS} are in pool.metrics"),
+            (more, f"{more} more in pool.metrics"),
+        ):
+            if applies:
+                height += _LEGEND_HEIGHT
+                parts.append(_text(_LEFT, height - 6, remark))
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
             f'viewBox="0 0 {width} {height}" font-family="system-ui, sans-serif" font-size="11" '
@@ -109,34 +146,55 @@ class _Axis:
         return [index * step for index in range(first, last + 1)]
 
 
-def _panel(name: str, panel: dict[int, Series]) -> Iterator[str]:
-    lines = {rank: series.points for rank, series in sorted(panel.items())}
+def _legend(sources: Collection[Source]) -> tuple[list[Source], int]:
+    """Those to name, and how many are left."""
+    ranks = sorted(source for source in sources if source.kind == "rank")
+    named = ranks + sorted(source for source in sources if source.kind == "item")[:_MAX_NAMED]
+    return named, len(sources) - len(named)
+
+
+def _label(source: Source) -> str:
+    return f"{source.kind} {source.number}"
+
+
+def _caption(panel: dict[Source, Series]) -> str:
+    """Ranks share a job, so their mean counts. Items compete, so their range does."""
+    lasts = [series.last for series in panel.values()] or [math.nan]
+    if len(lasts) == 1:
+        return f"latest {lasts[0]:.4g}"
+    if all(source.kind == "rank" for source in panel):
+        return f"latest mean {sum(lasts) / len(lasts):.4g}"
+    numbers = [last for last in lasts if not math.isnan(last)] or lasts
+    return f"latest {min(numbers):.3g} to {max(numbers):.3g}"
+
+
+def _panel(name: str, panel: dict[Source, Series]) -> Iterator[str]:
+    lines = {source: series.points for source, series in sorted(panel.items())}
     drawn = [point for points in lines.values() for point in points if _is_drawable(point)]
     right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
     xs = _Axis([x for x, _ in drawn], _LEFT, right)
     ys = _Axis([y for _, y in drawn], bottom - 4, _TOP)
     yield _text(_LEFT, 16, name[:22], 'font-size="13" font-weight="600"')
-    lasts = [series.last for series in panel.values()]
-    caption = "latest" if len(lasts) == 1 else "latest mean"
-    yield _text(right, 16, f"{caption} {sum(lasts) / len(lasts):.4g}", 'text-anchor="end"')
+    yield _text(right, 16, _caption(panel), 'text-anchor="end"')
     for tick in ys.ticks():
         yield f'<path d="M{_LEFT} {ys.place(tick)}H{right}" stroke="{_INK}" opacity=".22"/>'
         yield _text(_LEFT - 6, ys.place(tick) + 4, f"{tick:.5g}", 'text-anchor="end"')
     yield f'<path d="M{_LEFT} {bottom}H{right}" stroke="{_INK}" opacity=".6"/>'
     for tick in xs.ticks():
         yield _text(xs.place(tick), bottom + 15, f"{tick:.7g}", 'text-anchor="middle"')
-    for rank, points in lines.items():
+    for source, points in lines.items():
         path, joined = [], False
         for x, y in points:
             if _is_drawable((x, y)):  # A NaN leaves a gap, and "h0" makes a lone point a dot.
                 at = f"{xs.place(x)} {ys.place(y)}"
                 path.append(f"L{at}" if joined else f"M{at}h0")
             joined = _is_drawable((x, y))
-        yield f'<path class="rank-{rank}" d="{"".join(path)}" {_pen(rank, len(points) == 1)}/>'
+        pen = _pen(source, len(points) == 1)
+        yield f'<path class="{source.kind}-{source.number}" d="{"".join(path)}" {pen}/>'
 
 
-def _pen(rank: int, dot: bool = False) -> str:
-    lap, colour = divmod(rank, len(_COLOURS))
+def _pen(source: Source, dot: bool = False) -> str:
+    lap, colour = divmod(source.number, len(_COLOURS))
     return (
         f'fill="none" stroke="{_COLOURS[colour]}" stroke-width="{5 if dot else 1.6}" '
         f'stroke-dasharray="{_DASHES[lap % len(_DASHES)]}" stroke-linecap="round" '

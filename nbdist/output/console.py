@@ -70,8 +70,8 @@ class Console:
             match event:
                 case Note(text):
                     self.note(text)
-                case Logged(step, values):
-                    self._chart.add(rank, step, values)
+                case Logged(step, values, item, count):
+                    self._chart.add(rank, step, values, item, starts=not count)
                     self._chart_changed |= bool(values)
                     # It must not overtake the lines that were printed before it.
                     self._next_chart = self._next_chart or time.monotonic() + 2 * TICK

@@ -92,8 +92,8 @@ class DevicePool(View):
         return len(self._cluster.members)
 
     @property
-    def metrics(self) -> list[dict[str, float]]:
-        """A row for each `nbdist.log` call: its rank, step and values."""
+    def metrics(self) -> list[dict[str, Any]]:
+        """A row for each `nbdist.log` call: its rank, step, call, item of a map, and values."""
         return [dict(row) for row in list(self._dispatcher.supervisor.switchboard.metrics)]
 
     @property

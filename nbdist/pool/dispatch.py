@@ -69,6 +69,7 @@ class Dispatcher:
         console: Console | None = None,
         passes_local_rank: bool = False,
         keeps_failure: bool = False,
+        solo: bool = False,
     ) -> Call:
         """A call of `function(*args, **kwargs)`, where a PerRank gives each rank its own item.
 
@@ -89,7 +90,9 @@ class Dispatcher:
         for rank in ranks:
             packages = (common, self._own_arguments(rank, own, usage)) if own else (common,)
             runs[rank] = (
-                m.Run(0, passes_local_rank=passes_local_rank, keeps_failure=keeps_failure),
+                m.Run(
+                    0, passes_local_rank=passes_local_rank, keeps_failure=keeps_failure, solo=solo
+                ),
                 packages,
             )
         return self.plan(runs, usage, console, given=given, timeout=timeout)

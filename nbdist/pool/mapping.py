@@ -35,6 +35,8 @@ Item = tuple[Any, ...]
 _PLAIN = IMMUTABLE | {str, bytes}
 _SHOW_PROGRESS_SECONDS = 1.0
 _REDRAW_SECONDS = 0.2
+_FAILURES_TOLD = 5
+_SOLO = m.Run(0, solo=True)
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class _Batch:
     start: int
     items: list[Item]
     deaths: int = 0
+    suspect: bool = False  # One of its items ended a whole call, so each goes alone.
     call: Call | None = None
     sent_bytes: int = 0
     results: list[Any] | None = None
@@ -67,6 +70,7 @@ class Map:
         total: int | None,
         stored: bool,
         retries: int,
+        goes_on: bool,
         timeout: float | None,
     ) -> None:
         self._cluster = cluster
@@ -77,6 +81,7 @@ class Map:
         # A list keeps its items, so a large one needs no copy. A generator may reuse it.
         self._copy_below = mapping.BATCH_BYTES if stored else math.inf
         self._retries = retries
+        self._goes_on = goes_on  # An item's error is its result.
         self._timeout = timeout
         self._key = uuid.uuid4().hex
         self._console = dispatcher.console(ranks)
@@ -86,7 +91,7 @@ class Map:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._usage = Usage(on_any_rank=True)
         self._deaths = 0  # The ranks had the function and its names after this many.
-        self._taken = self._finished = 0
+        self._taken = self._finished = self._failed = 0
         self._began = time.monotonic()
         self._next_draw = self._began + _SHOW_PROGRESS_SECONDS
 
@@ -98,7 +103,7 @@ class Map:
 
     def _results(self, function: Callable[..., Any], seed: int | None) -> Generator[Any]:
         try:
-            install: Any = (mapping.install, [self._key, function, seed], {})
+            install: Any = (mapping.install, [self._key, function, seed, self._goes_on], {})
             self._installer = Package(self._encode(install, {"the function": function}).buffers())
             self._dispatcher.result(*self._install())
             self._top_up()
@@ -150,7 +155,7 @@ class Map:
     def _install(self) -> tuple[Call, Outcome]:
         """Give every rank the function, and the names that it and the items read."""
         self._installed = self._usage.reads | self._usage.may_read
-        runs: Runs = {rank: (m.Run(0), (self._installer,)) for rank in self._ranks}
+        runs: Runs = dict.fromkeys(self._ranks, (_SOLO, (self._installer,)))
         call = self._dispatcher.plan(runs, self._usage, self._console, timeout=self._timeout)
         names = codec.pack({"names": call.names}, "the names")  # Known only now that it is planned.
         call = replace(
@@ -183,8 +188,7 @@ class Map:
             if batch.error is not None:
                 return
             if batch.call is None and batch.results is None:
-                # After a death items go alone, so that the next one has a single suspect.
-                self._split(batch, 1 if batch.deaths else self._pace.batch_size)
+                self._split(batch, 1 if batch.suspect else self._pace.batch_size)
                 self._send(batch)
                 unfinished += 1
 
@@ -220,7 +224,7 @@ class Map:
         """Cut it to `size` items. The rest, if any, follow as a batch of their own."""
         if len(batch.items) <= size:
             return None
-        rest = _Batch(batch.start + size, batch.items[size:], batch.deaths)
+        rest = _Batch(batch.start + size, batch.items[size:], batch.deaths, batch.suspect)
         del batch.items[size:]
         self._batches.insert(self._batches.index(batch) + 1, rest)
         return rest
@@ -232,7 +236,7 @@ class Map:
         has_new_names = self._installed != self._usage.reads | self._usage.may_read
         if has_new_names or self._deaths != self._dispatcher.names.deaths:
             self._install_again()
-        runs: Runs = {ANY_RANK: (m.Run(0), (package,))}
+        runs: Runs = {ANY_RANK: (_SOLO, (package,))}
         # The time limit here is for when nobody is reading.
         call = self._dispatcher.plan(
             runs, Usage(), self._console, timeout=self._timeout, unchanged=True
@@ -270,13 +274,13 @@ class Map:
         except NbdistError as error:
             if isinstance(error, RankDiedError) and not ended.ranks:  # It never started.
                 self._deaths = -1
-            elif isinstance(error, RankDiedError) and batch.deaths < self._retries:
-                batch.deaths += 1
-                self._console.note(f"{batch.name} is tried again, as {error}")
             else:
-                batch.error = _naming(batch, error)
+                self._lose(batch, error, next((d.item for d in ended.deaths.values()), None))
             return
         (rank,) = ended.ranks
+        for index, failure in outcome.errors.items():
+            outcome.results[index - batch.start] = report.item_error(index, rank, failure)
+            self._count_failure(f"item {index}", f"{failure.kind}: {failure.message}")
         failed: _Batch | None = batch
         if count := len(outcome.results):
             value = ended.results[rank].value
@@ -291,6 +295,32 @@ class Map:
             failed.error = _naming(
                 failed, RankError(f"rank {rank} raised {outcome.failure}", [rank])
             )
+
+    def _lose(self, batch: _Batch, error: NbdistError, culprit: int | None) -> None:
+        """The batch's whole call has failed. `culprit` is the item that its rank died in."""
+        retries = isinstance(error, RankDiedError) and batch.deaths < self._retries
+        if culprit is not None and 0 <= culprit - batch.start < len(batch.items):
+            if culprit > batch.start:  # The items before it are run again.
+                batch = self._split(batch, culprit - batch.start) or batch
+            self._split(batch, 1)
+        if retries:
+            batch.deaths, batch.suspect = batch.deaths + 1, True
+            self._console.note(f"{batch.name} is tried again, as {error}")
+        elif not (self._goes_on and isinstance(error, RankError)):
+            batch.error = _naming(batch, error)
+        elif len(batch.items) > 1:
+            batch.suspect = True
+        else:
+            self._count_failure(batch.name, str(error))
+            self._finished += 1
+            batch.results, batch.items = [_naming(batch, error).with_traceback(None)], []
+
+    def _count_failure(self, name: str, cause: str) -> None:
+        self._failed += 1
+        if self._failed <= _FAILURES_TOLD:
+            self._console.note(f"{name} failed, and the map goes on: {cause.splitlines()[0]}")
+        else:
+            self._console.note("more items failed; each one's exception is in its place")
 
     def _failure(self, batch: _Batch) -> BaseException:
         assert batch.error is not None
@@ -316,6 +346,7 @@ class Map:
 
         self._next_draw = now + _REDRAW_SECONDS
         text = tqdm.format_meter(self._finished, self._total or 0, now - self._began, 80, "map")
+        text += f", {self._failed} failed" if self._failed else ""
         if self._batches and (failed := self._batches[-1]).error is not None and failed.items:
             text += f"\n{failed.name} failed; waiting for the items before it"
         if silent := self._dispatcher.supervisor.machine.state.silent():

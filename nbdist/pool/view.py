@@ -10,7 +10,7 @@ import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
 from types import NoneType
-from typing import Any
+from typing import Any, Literal
 
 from nbdist.cluster.cluster import Cluster
 from nbdist.devices.selection import parse_ranks
@@ -35,25 +35,33 @@ class View:
         dispatcher: Dispatcher,
         ranks: tuple[int, ...],
         timeout: float | None,
+        solo: bool = False,
     ) -> None:
         self._cluster = cluster
         self._dispatcher = dispatcher
         self._control = dispatcher.control
         self._ranks = ranks
         self._timeout = timeout
+        self._solo = solo
 
     def options(
         self,
         *,
         ranks: str | int | Iterable[int] | None = None,
         timeout: float | str | timedelta | None = None,
+        solo: bool | None = None,
     ) -> View:
-        """The same pool, limited to `ranks`, or with calls interrupted after `timeout`."""
+        """The same pool, limited to `ranks`, or with calls interrupted after `timeout`.
+
+        With `solo`, each rank runs a call in a world of one, as it does the items of a map.
+        """
         limit = self._timeout
         if timeout is not None:
             limit = None if timeout == math.inf else to_seconds(timeout)
         chosen = self._ranks if ranks is None else parse_ranks(ranks, len(self._cluster.members))
-        return View(self._cluster, self._dispatcher, chosen, limit)
+        return View(
+            self._cluster, self._dispatcher, chosen, limit, self._solo if solo is None else solo
+        )
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerRank[Any]:
         """Call `fn(local_rank, *args, **kwargs)` on each rank, and return the results."""
@@ -66,7 +74,13 @@ class View:
     def _with_local_rank(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         _check_function(fn)
         return self._dispatcher.function_call(
-            self._ranks, fn, args, kwargs, timeout=self._timeout, passes_local_rank=True
+            self._ranks,
+            fn,
+            args,
+            kwargs,
+            timeout=self._timeout,
+            passes_local_rank=True,
+            solo=self._solo,
         )
 
     def map(
@@ -76,18 +90,23 @@ class View:
         *iterables: Iterable[Any],
         seed: int | None = None,
         retries: int = 0,
+        errors: Literal["raise", "return"] = "raise",
     ) -> Iterator[Any]:
         """Like the built-in `map`, with each item on whichever rank is free.
 
-        With `seed`, random draws depend only on it and the item's index. An item whose rank died
-        is tried again up to `retries` times.
+        Each runs in a world of one. With `seed`, random draws depend only on it and the item's
+        index. An item whose rank died is tried again up to `retries` times. With
+        `errors="return"`, an item that fails gives its exception, and the others go on.
         """
         _check_function(fn)
         if not iterables:
             raise TypeError("map needs something to iterate over; pool.run calls fn on each rank")
+        if errors not in ("raise", "return"):
+            raise SpecError(f'errors is "raise" or "return", not {errors!r}')
         lengths = [len(items) for items in iterables if isinstance(items, Sized)]
         items = zip(*iterables, strict=False)
-        return self._map(fn, items, iterables, min(lengths, default=None), seed, retries)
+        total = min(lengths, default=None)
+        return self._map(fn, items, iterables, total, seed, retries, goes_on=errors == "return")
 
     def _map(
         self,
@@ -97,6 +116,8 @@ class View:
         total: int | None,
         seed: int | None,
         retries: int = 0,
+        *,
+        goes_on: bool = False,
     ) -> Generator[Any]:
         seed = None if seed is None else _count("seed", seed)
         return Map(
@@ -107,6 +128,7 @@ class View:
             total=total,
             stored=all(isinstance(source, (list, tuple, range, NoneType)) for source in sources),
             retries=_count("retries", retries),
+            goes_on=goes_on,
             timeout=self._timeout,
         ).start(fn, seed)
 

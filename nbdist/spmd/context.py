@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import torch
+
+
+class Place(NamedTuple):
+    """In the pool."""
+
+    rank: int
+    world_size: int
 
 
 @dataclass
@@ -16,7 +23,7 @@ class _Context:
     device: torch.device | None = None
     record: Callable[[float | None, dict[str, float]], None] | None = None
     gpus: Sequence[str | None] = ()  # The UUIDs of those that the rank sees, in CUDA's order.
-    is_alone: bool = False
+    alone: Place | None = None  # Set in a world of one, where torch no longer knows it.
 
 
 current = _Context()
@@ -32,11 +39,10 @@ def bind(
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def alone(rank: int, world_size: int) -> Iterator[None]:
     """Mark work that no other rank joins, so that waiting for them is an error and not a hang."""
-    before = current.is_alone
+    current.alone = Place(rank, world_size)
     try:
-        current.is_alone = True
         yield
     finally:
-        current.is_alone = before
+        current.alone = None

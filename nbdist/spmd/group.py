@@ -18,10 +18,10 @@ others_are_waiting = ContextVar("others_are_waiting", default=False)
 
 def has_peers(caller: str) -> bool:
     """Whether there are other ranks. Raises if `caller` could only hang or mislead."""
-    if context.current.is_alone:
+    if context.current.alone:
         raise NbdistError(
-            f"{caller} waits for every rank, but each item of a map runs on one rank alone. "
-            "Use pool.run, which calls a function on every rank."
+            f"{caller} waits for every rank, but a map's item or a solo call runs on one rank "
+            "alone. Use %%prun without --solo, or pool.run, which calls a function on every rank."
         )
     world_size = get_world_size()
     if world_size == 1:

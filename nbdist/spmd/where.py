@@ -25,6 +25,8 @@ def ready_distributed() -> ModuleType | None:
 
 def get_rank() -> int:
     """This process's rank among all hosts."""
+    if place := context.current.alone:
+        return place.rank
     dist = ready_distributed()
     return int(dist.get_rank() if dist else os.environ.get("RANK", 0))
 
@@ -36,6 +38,8 @@ def get_local_rank() -> int:
 
 def get_world_size() -> int:
     """How many ranks there are."""
+    if place := context.current.alone:
+        return place.world_size
     dist = ready_distributed()
     return int(dist.get_world_size() if dist else os.environ.get("WORLD_SIZE", 1))
 

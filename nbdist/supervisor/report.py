@@ -62,10 +62,35 @@ def error_of(call: Outcome) -> BaseException | None:
         return error
     if call.freed:
         text = deadlock.describe(call.freed, call.results.keys(), call.order.noun)
-        return DeadlockError(
-            f"{text}.\nThe waiting was ended, and every variable is intact.", call.freed
-        )
+        lines = [f"{text}.", _solo_advice(call)]
+        lines.append("The waiting was ended, and every variable is intact.")
+        return DeadlockError("\n".join(filter(None, lines)), call.freed)
     return None
+
+
+def _solo_advice(call: Outcome) -> str:
+    rank = min(call.freed)
+    flags = f"%%prun --solo --ranks {rank}"
+    way = flags if call.order.noun == "cell" else f"pool.options(solo=True, ranks={rank}) ({flags})"
+    if any(done.after_destroy for rank, done in call.results.items() if rank in call.freed):
+        return (
+            "On a rank, destroy_process_group() keeps the pool's group, so is_initialized() stays "
+            "true and libraries still wait for the other ranks. Run the code that follows it on "
+            f"its own, with {way}."
+        )
+    if len(call.ranks) == 1 and not call.order.any_rank:
+        return f"To run it in a world of one, where nothing waits for other ranks, use {way}."
+    return ""
+
+
+def item_error(index: int, rank: int, failure: Failure) -> Exception:
+    """What stands for a failed item: its own exception, with where it was raised as its cause."""
+    told = RankError(f"item {index} failed: {describe_failures({rank: failure})}", [rank])
+    own = _rebuild(failure)
+    if not isinstance(own, Exception):
+        return told
+    own.__cause__ = told
+    return own
 
 
 def _interrupted(call: Outcome) -> BaseException:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from nbdist.cluster import loop
 from nbdist.output.console import Console
@@ -16,9 +18,11 @@ class Switchboard:
     """Only the IO loop calls it."""
 
     def __init__(self) -> None:
-        self.metrics: list[dict[str, float]] = []
+        self.metrics: list[dict[str, Any]] = []
         self._consoles: dict[int, Console] = {}
         self._logged: dict[int, int] = {}
+        self._calls: WeakKeyDictionary[Console, int] = WeakKeyDictionary()
+        self._call_numbers = itertools.count()
         self._held_logs: set[asyncio.TimerHandle] = set()
         self._posted = self._drawn = 0  # Each has one thread that writes it.
 
@@ -26,12 +30,10 @@ class Switchboard:
         self._consoles.update(dict.fromkeys(ranks, console))
 
     def receive(self, rank: int, event: m.Output, *, groups_broken: bool) -> None:
-        if isinstance(event, m.Logged):
-            self._logged[rank] = count = self._logged.get(rank, -1) + 1
-            step = count if event.step is None else event.step
-            self.metrics.append({"rank": rank, "step": step, **event.values})
         if (console := self._consoles.get(rank)) is None:
             return
+        if isinstance(event, m.Logged):
+            self._record(rank, console, event)
         if isinstance(event, m.Printed) and (
             groups_broken or group_logs.has_nccl_error(event.text)
         ):
@@ -40,6 +42,17 @@ class Switchboard:
                 self._hold(console, rank, m.Printed(event.stream, logs))
             event = m.Printed(event.stream, rest)
         self.post(console.receive, rank, event)
+
+    def _record(self, rank: int, console: Console, entry: m.Logged) -> None:
+        """A whole map has one console, so it counts as one call."""
+        if console not in self._calls:
+            self._calls[console] = next(self._call_numbers)
+        count = entry.count
+        if entry.item is None:
+            self._logged[rank] = count = self._logged.get(rank, -1) + 1
+        step = count if entry.step is None else entry.step
+        source = {"rank": rank, "step": step, "call": self._calls[console], "item": entry.item}
+        self.metrics.append({**source, **entry.values})
 
     def _hold(self, console: Console, rank: int, logs: m.Printed) -> None:
         """NCCL tells of a death before we do. Its logs are shown only if none turns up."""

@@ -53,6 +53,7 @@ class Done:
     assigned: frozenset[str] = frozenset()
     dead_parts: frozenset[int] = frozenset()
     profile: bytes = b""
+    after_destroy: bool = False  # A script believes that it has ended the process group.
     operations: tuple[Operation, ...] = ()  # Its last collectives, on NCCL only.
 
 
@@ -159,6 +160,7 @@ class Run(Request[Done]):
     returns: bool = True  # Send the value back.
     lends: bool = False  # Leave its large buffers where they are, until they are released.
     displays: bool = False  # Show the value.
+    solo: bool = False  # In a world of one.
     autoreload: bool = False
     keeps_failure: bool = False  # For the debugger, which needs the last failure's frames.
 
@@ -359,6 +361,8 @@ class Prompt:
 class Logged:
     step: float | None
     values: dict[str, float]
+    item: int | None = None  # Of a map.
+    count: int = 0  # How often the item had logged before.
 
 
 @dataclass(frozen=True)
@@ -371,6 +375,7 @@ class Died:
     exit_code: int | None  # Negative for a signal. None if the whole host is lost.
     last_output: str = ""  # Or why the host is lost.
     stack: str = ""  # As faulthandler wrote it.
+    item: int | None = None  # Of the map that it was running.
 
 
 Output = Printed | Publish | Logged | Note

@@ -42,10 +42,8 @@ def test_reductions_and_time_limits_as_people_type_them(kernel):
 def test_a_line_above_the_magic_is_told_to_move(kernel, above, magic):
     cell = kernel.run(f"{above}\n{magic}\nran = 1", "UsageError")
     assert "Move the comment or code that is above it below it" in cell.stderr
-    assert kernel.eval(f"'ran' in globals(), len('''\n{magic}''')".join("()")) == (
-        False,
-        len(magic) + 1,
-    )
+    assert not kernel.eval("'ran' in globals()")
+    assert kernel.eval(f"'''\n{magic}'''") == f"\n{magic}"
 
 
 def test_only_values_that_are_asked_for_are_moved(kernel):

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from nbdist.output.chart import MAX_PANELS, MAX_POINTS, Chart, Series
+from nbdist.output.chart import MAX_ITEMS, MAX_PANELS, MAX_POINTS, Chart, Series
 
 
 def lines_of(chart):
@@ -44,6 +44,23 @@ def test_names_without_a_panel_are_counted():
     chart = Chart()
     chart.add(0, 0, {f"m{i}": 1.0 for i in range(MAX_PANELS + 2)})
     assert "2 more in pool.metrics" in texts_of(chart)
+
+
+def test_a_retried_item_starts_its_line_again():
+    chart = Chart()
+    for rank in (0, 1):
+        for step in range(3):
+            chart.add(rank, None, {"loss": step}, item=7, starts=not step)
+    assert {name: d.count("L") for name, d in lines_of(chart).items()} == {"item-7": 2}
+    assert chart.text() == "loss: [item 7] 2"
+
+
+def test_the_chart_of_a_huge_map_stays_small():
+    chart = Chart()
+    for item in range(10 * MAX_ITEMS):
+        chart.add(0, 0, {"loss": item}, item, starts=True)
+    assert len(lines_of(chart)) == MAX_ITEMS
+    assert f"items after the first {MAX_ITEMS} are in pool.metrics" in texts_of(chart)
 
 
 def test_a_long_series_is_averaged_down():

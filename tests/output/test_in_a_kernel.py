@@ -175,7 +175,13 @@ def test_log_draws_a_live_chart_that_stays(kernel):
     (chart,) = [bundle for bundle in outputs(kernel.finish(cell)) if bundle["text/plain"]]
     assert chart["text/plain"] == "loss: [0] 0  [1] 1  [2] 2  [3] 3"
     assert chart["image/svg+xml"].count('class="rank-') == RANKS
-    assert {"rank": 3, "step": 1, "loss": 3} in kernel.eval("pool.metrics")
+    assert {"rank": 3, "step": 1, "call": 0, "item": None, "loss": 3} in kernel.eval("pool.metrics")
+
+
+def test_the_chart_of_a_map_has_a_line_for_each_item(kernel):
+    cell = kernel.run("_ = list(pool.map(lambda x: nbdist.log(loss=x), range(9)))")
+    (chart,) = [bundle for bundle in outputs(cell) if "image/svg+xml" in bundle]
+    assert chart["image/svg+xml"].count('class="item-') == 9
 
 
 def test_terminal_ipython_gets_labelled_text_and_a_plain_table(tmp_path):

@@ -3,6 +3,7 @@ import operator
 import os
 import random
 import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -138,12 +139,6 @@ def test_waiting_for_other_ranks_is_an_error(pool, waits):
         list(pool.map(lambda _: waits(), range(4)))
 
 
-def test_a_raw_collective_is_found_to_be_a_deadlock(pool):
-    with pytest.raises(nbdist.DeadlockError, match="item 0"):
-        list(pool.map(lambda _: torch.distributed.barrier(), [0]))
-    assert pool.run(lambda _: nbdist.all_reduce(1)) == [2, 2]
-
-
 def test_an_item_has_no_input(pool):
     with pytest.raises(nbdist.RankError, match="EOFError"):
         list(pool.map(lambda _: input(), [0]))
@@ -172,6 +167,77 @@ def test_an_item_whose_rank_died_is_tried_again_only_on_request(pool3, tmp_path)
     with pytest.raises(nbdist.RankDiedError, match="item 70 failed"):
         list(pool3.map(lambda x: x != 70 or os._exit(7), range(200), retries=1))
     assert pool3.run(lambda _: nbdist.all_reduce(1)) == [3, 3, 3]
+
+
+def test_errors_can_take_the_place_of_results(pool, capsys):
+    class Odd(Exception):
+        def __init__(self, a, b):  # So it cannot be rebuilt from its args.
+            super().__init__(a)
+
+    def work(index):
+        if index == 5:
+            raise Odd(1, 2)
+        if index == 6:
+            raise SystemExit(1)
+        return {7: threading.Lock()}.get(index, index + 0 // (index % 100))
+
+    results = list(pool.map(work, range(300), errors="return"))
+    failed = {i: type(r).__name__ for i, r in enumerate(results) if isinstance(r, Exception)}
+    odd = {5: "RankError", 6: "RankError", 7: "TransferError"}
+    assert failed == dict.fromkeys((0, 100, 200), "ZeroDivisionError") | odd
+    assert all(result == index for index, result in enumerate(results) if index not in failed)
+    assert "item 200 failed" in str(results[200].__cause__)
+    assert "index % 100" in str(results[200].__cause__)
+    assert "raised Odd" in str(results[5])
+    assert capsys.readouterr().err.count("failed, and the map goes on") == 5
+
+
+def test_a_trial_that_ran_out_of_memory_lets_go_of_it(pool):
+    def trial(index, held=[]):  # noqa: B006
+        if index % 2:
+            return held[-1]() is None
+        model = torch.nn.Linear(1, 1)
+        model.cycle = [model]
+        held.append(weakref.ref(model))
+        raise torch.cuda.OutOfMemoryError
+
+    assert list(pool.options(ranks=0).map(trial, range(8), errors="return"))[1::2] == [True] * 4
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_death_is_one_items_error_once_its_retries_are_spent(pool3, tmp_path, retries):
+    def fragile(index):
+        if index == 170:
+            with open(tmp_path / "tries", "a") as tries:
+                tries.write("x")
+            os._exit(7)
+        return index
+
+    results = list(pool3.map(fragile, range(400), retries=retries, errors="return"))
+    death = results.pop(170)
+    assert isinstance(death, nbdist.RankDiedError) and "item 170 failed" in str(death)
+    assert results == [*range(170), *range(171, 400)]
+    assert (tmp_path / "tries").read_text() == "x" * (retries + 1)
+
+
+def test_metrics_say_which_call_and_item_logged_them(pool):
+    def trial(index):
+        for _ in range(2):
+            nbdist.log(loss=index)
+
+    one, before = pool.options(ranks=0), len(pool.metrics)
+    one.run(trial)
+    list(pool.map(trial, range(50)))
+    one.run(lambda _: nbdist.log(loss=0))
+    list(pool.map(lambda _: nbdist.log(step=9, item=8, call=7, rank=6), [0]))
+    first, second, *rows, third, own = pool.metrics[before:]
+    assert [row["step"] - first["step"] for row in (second, third)] == [1, 2]
+    assert first["item"] is third["item"] is None
+    assert {row["call"] for row in rows} == {first["call"] + 1} == {third["call"] - 1}
+    assert sorted((r["item"], r["step"], r["loss"]) for r in rows) == [
+        (index, step, index) for index in range(50) for step in range(2)
+    ]
+    assert own == {"step": 9, "item": 8, "call": 7, "rank": 6}
 
 
 def test_a_map_outlives_a_rank_that_another_call_killed(pool3):
@@ -211,6 +277,8 @@ def test_map_refuses_bad_arguments(pool):
         pool.map(abs, [1], seed=-1)
     with pytest.raises(ValueError, match="retries"):
         pool.map(abs, [1], retries="2")
+    with pytest.raises(ValueError, match='"raise" or "return"'):
+        pool.map(abs, [1], errors="ignore")
 
 
 def test_map_reduce_folds_from_the_left_in_input_order(pool, meet):

@@ -9,11 +9,28 @@ import torch.distributed as dist
 
 from nbdist.engine.adapters.patching import after_import, around
 from nbdist.engine.adapters.process_group import check_world_size
+from nbdist.engine.solo.state import is_solo, keep_apart
+from nbdist.spmd.where import get_device
 from nbdist.wire.launch import RankSpec
 
 
 def install(spec: RankSpec) -> None:
     after_import("ignite.distributed.comp_models.native", partial(_patch, spec))
+    after_import("ignite.distributed.utils", _cache_for_each_world)
+    after_import("ignite.distributed.auto", _own_gpu_when_solo)
+
+
+def _cache_for_each_world(module: Any) -> None:
+    keep_apart(module, "_model", pool=module._SerialModel(), solo=module._SerialModel())
+    keep_apart(module, "_need_to_sync", pool=True, solo=True)
+
+
+def _own_gpu_when_solo(module: Any) -> None:
+    """For one process it spreads the model over every visible GPU."""
+
+    @around(module, "auto_model")
+    def _(auto_model: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        return model.to(get_device()) if is_solo() else auto_model(model, *args, **kwargs)
 
 
 def _patch(spec: RankSpec, module: Any) -> None:

@@ -14,8 +14,32 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from nbdist.engine.adapters.patching import around
+from nbdist.engine.solo.state import is_solo
 from nbdist.errors import SpecError
 from nbdist.wire.launch import RankSpec
+from nbdist.wire.traffic import Traffic
+
+
+class _Script:
+    """Whether users' code believes that there is no process group, which explains a deadlock."""
+
+    def __init__(self) -> None:
+        self._destroyed = False
+        self._traffic: Traffic | None = None  # As the last call since then ended.
+
+    def record(self, *, destroyed: bool) -> None:
+        if not is_solo():
+            self._destroyed, self._traffic = destroyed, None
+
+    def has_destroyed(self, traffic: Traffic, *, failed: bool) -> bool:
+        """Ask as each call ends. A later one that uses the group with success knows better."""
+        if not failed and self._traffic not in (None, traffic):
+            self._destroyed = False
+        self._traffic = None if failed else traffic  # A repair starts the counts again.
+        return self._destroyed
+
+
+script = _Script()
 
 
 def install(spec: RankSpec) -> None:
@@ -29,16 +53,20 @@ def install(spec: RankSpec) -> None:
         asked = inspect.signature(init).bind(*args, **kwargs).arguments
         _check_backend(spec, asked.get("backend"))
         check_world_size(spec, asked.get("world_size"), "init_process_group")
-        if asked.get("rank") not in (None, -1, spec.rank):
+        rank, world = (0, "a world of one") if is_solo() else (spec.rank, "the pool")
+        if asked.get("rank") not in (None, -1, rank):
             raise SpecError(
-                f"init_process_group asks for rank {asked['rank']} on rank {spec.rank} of the "
-                "pool. Leave rank out, or pass int(os.environ['RANK'])"
+                f"init_process_group asks for rank {asked['rank']} on rank {rank} of {world}. "
+                "Leave rank out, or pass int(os.environ['RANK'])"
             )
+        script.record(destroyed=False)
 
     @around(distributed_c10d, "destroy_process_group")
     def _(destroy: Any, group: Any = None) -> None:
         if os.getpid() != pid or group not in (None, dist.group.WORLD):
             destroy(group)
+        else:
+            script.record(destroyed=True)
 
     @around(dist, "_register_comm_hook")
     def _(register: Any, reducer: Any, state: Any, hook: Any) -> None:
@@ -50,7 +78,12 @@ def install(spec: RankSpec) -> None:
 
 
 def check_world_size(spec: RankSpec, size: int | None, asker: str) -> None:
-    if size not in (None, -1, spec.world_size):
+    if is_solo() and size not in (None, -1, 1):
+        raise SpecError(
+            f"{asker} asks for a world size of {size}, but a map's item or a solo call is a world "
+            "of one. Ask for 1, or pass int(os.environ['WORLD_SIZE'])"
+        )
+    if not is_solo() and size not in (None, -1, spec.world_size):
         flag = "--gpus" if spec.device.is_gpu else "--cpus"
         raise SpecError(
             f"{asker} asks for a world size of {size}, but the pool's is {spec.world_size}. "
