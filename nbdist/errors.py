@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import TracebackType
@@ -18,6 +19,10 @@ _PLUMBING = (
 def is_plumbing(filename: str) -> bool:
     """Whether frames from this file are noise in a user's traceback."""
     return any(part in filename for part in _PLUMBING)
+
+
+def is_library(filename: str) -> bool:
+    return "-packages" + os.sep in filename or filename.startswith(sysconfig.get_path("stdlib"))
 
 
 def render(error: BaseException, tb: TracebackType | None) -> list[str]:

@@ -18,6 +18,7 @@ from nbdist.wire.launch import MAGIC, OWNER
 T = TypeVar("T")
 _SIDE_THREAD = (
     *(m.Probe, m.Pulse, m.Weigh, m.ListNames, m.FreeCache, m.Interrupt, m.Abort, m.Answer),
+    m.Hold,
     *(m.Fetch, m.Piece, m.Release, m.Spawn, m.Kill, m.Sample, m.Knock),
 )
 

@@ -25,6 +25,9 @@ class Interrupts:
             self.pending = True
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
+    def is_requested(self, stamp: int) -> bool:
+        return self._interrupted == stamp
+
     def begin(self, stamp: int) -> None:
         self.install()  # Libraries such as Lightning leave their own handler behind.
         self._running = stamp

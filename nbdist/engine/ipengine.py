@@ -101,7 +101,7 @@ class Engine(IPEngine):  # type: ignore[misc]
                 asyncio._set_running_loop(loop)
                 asyncio.set_event_loop(loop)
 
-        _divert(self.kernel.shell_stream, outside_event_loop)
+        self._main, self._dispatch = main, _divert(self.kernel.shell_stream, outside_event_loop)
         control = self.kernel.control_stream
         control.io_loop.add_callback(_divert, control, side)
         send = self.session.send
@@ -119,6 +119,17 @@ class Engine(IPEngine):  # type: ignore[misc]
 
         self.session.send = send_or_publish
 
+    def next_request(self, seconds: float) -> Callable[[], None] | None:
+        """For a main thread that is in the middle of a call. Returns what serves the request."""
+        stream = self.kernel.shell_stream
+        if not stream.socket.poll(int(seconds * 1000)):
+            return None
+        frames = stream.socket.recv_multipart(copy=False)
+        if _is_ours(frames):
+            return lambda: self._main(frames[-1].bytes)
+        stream.io_loop.add_callback(self._dispatch, frames)  # It waits for the call's end.
+        return None
+
     def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
         loop = self.kernel.control_stream.io_loop
         loop.add_callback(loop.add_handler, fd, lambda *_: on_readable(), loop.READ)
@@ -129,12 +140,15 @@ class Engine(IPEngine):  # type: ignore[misc]
         getattr(self.kernel.comm_manager, message.kind)(None, None, whole)
 
 
-def _divert(stream: Any, handle: Handler) -> None:
+def _is_ours(frames: list[Any]) -> bool:
+    return len(frames) > 2 and len(frames[-2]) == len(MAGIC) and frames[-2].bytes == MAGIC
+
+
+def _divert(stream: Any, handle: Handler) -> Callable[[list[Any]], Any]:
     jupyter = stream._recv_callback
 
     def dispatch(frames: list[Any]) -> Any:
-        if len(frames) > 2 and len(frames[-2]) == len(MAGIC) and frames[-2].bytes == MAGIC:
-            return handle(frames[-1].bytes)
-        return jupyter(frames)
+        return handle(frames[-1].bytes) if _is_ours(frames) else jupyter(frames)
 
     stream.on_recv(dispatch, copy=False)
+    return dispatch

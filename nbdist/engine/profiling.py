@@ -27,6 +27,22 @@ def recording(wanted: bool) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """A held job's profile leaves out the calls that run meanwhile, which may have their own."""
+    if not _recorded:
+        yield
+        return
+    profile = _recorded.pop()
+    profile.disable()
+    try:
+        yield
+    finally:
+        _recorded[:] = [profile]
+        profile.enable()
+        _keep_to_this_thread()
+
+
 def _keep_to_this_thread() -> None:
     """From Python 3.12 cProfile hears every thread, and would charge the cell's time to ours."""
     monitoring = getattr(sys, "monitoring", None)

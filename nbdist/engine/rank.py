@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import pickle
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +28,8 @@ from nbdist.engine.progress import Progress
 from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
 from nbdist.engine.solo.switch import Switch
-from nbdist.engine.training import replicas
+from nbdist.engine.steering.hold import Hold
+from nbdist.engine.training import checksums, replicas
 from nbdist.engine.training.accumulation import Accumulations
 from nbdist.engine.training.gate import Gate
 from nbdist.engine.training.gpu import Gpu
@@ -38,7 +40,7 @@ from nbdist.spmd.where import use_own_device
 from nbdist.wire import arrays
 from nbdist.wire import messages as m
 from nbdist.wire.launch import RankSpec
-from nbdist.wire.traffic import Snapshot
+from nbdist.wire.traffic import Snapshot, Traffic
 
 
 class Rank:
@@ -69,6 +71,10 @@ class Rank:
         self._runner = Runner(shell, device, self._interrupts, self.uplink, self._mail)
         self._switch = Switch(spec, device, self._groups, lambda n: self.uplink.send(m.Note(n)))
         self._cache = holdings.Cache(device, asyncio.get_running_loop().call_soon_threadsafe)
+        self._hold = Hold(
+            shell.user_ns, self._interrupts, self.uplink.send, engine.next_request, self._at_rest
+        )
+        context.current.pause_point = self._hold.boundaries.pause_point
         self._side_is_bound = False
         arrays.land_on_rank()
         gpus = [gpu.uuid for gpu in seen_by_rank(spec.devices, spec.local_rank)]
@@ -101,6 +107,8 @@ class Rank:
                 return self._run(request)
             case m.Deliver():
                 return self._deliver(request)
+            case m.GoOn(number):
+                return self._hold.go_on(number)
             case m.Ping():
                 return self._identity()
             case m.OpenStore():
@@ -117,8 +125,8 @@ class Rank:
                 notes += self._guard.take_notes()
                 self._groups.drop_retired()
                 self._cache.hold(False)
-                unchecked, checksums = replicas.checksums(self._variables())
-                return m.Settled((*notes, *unchecked), checksums, accumulations)
+                unchecked, sums = checksums.of_variables(self._variables())
+                return m.Settled((*notes, *unchecked), sums, accumulations)
             case m.DropGradients(models):
                 return Accumulations(self._variables()).drop(models)
             case m.ListTouched():
@@ -140,6 +148,8 @@ class Rank:
             case m.Interrupt(stamp):
                 self._prompts.interrupted = stamp
                 return self._interrupts.request(stamp)
+            case m.Hold(stamp, least):
+                return self._hold.boundaries.want(stamp, least)
             case m.Abort():
                 return self._guard.abort(self._groups.abort)
             case m.Answer(text):
@@ -167,16 +177,26 @@ class Rank:
         return identity
 
     def _run(self, request: m.Run) -> m.Done:
-        for note in self._modules.follow_edits(request.autoreload):
+        for note in () if request.is_look else self._modules.follow_edits(request.autoreload):
             self.uplink.send(m.Note(note))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
         self._guard.begin_call()
-        done = self._switch.run(request, lambda: self._runner.run(request, self._names.why_missing))
-        self._guard.end_call(drained=not done.failure)
+        with self._hold.running(request):
+            done = self._switch.run(
+                request, lambda: self._runner.run(request, self._names.why_missing)
+            )
+        if done.failure and self._hold.was_stopped and not done.failure.in_a_pass:
+            done = replace(done, failure=replace(done.failure, between_steps=True))
+        was_cut = done.failure is not None and not done.failure.between_steps
+        self._guard.end_call(drained=not was_cut)
         traffic = self._groups.traffic()
-        self._cache.hold(bool(done.failure) and before not in (None, traffic))
+        self._cache.hold(was_cut and before not in (None, traffic))
         self._modules.notice_imports()
-        sure = request.cell.sure_writes if request.cell and not done.failure else ()
+        sure = (
+            request.cell.sure_writes
+            if request.cell and not (done.failure or request.is_look)
+            else ()
+        )
         return replace(
             done,
             traffic=traffic,
@@ -186,6 +206,13 @@ class Rank:
             after_destroy=process_group.script.has_destroyed(traffic, failed=bool(done.failure)),
             profile=profiling.take(),
         )
+
+    @contextlib.contextmanager
+    def _at_rest(self) -> Iterator[Traffic]:
+        self._guard.end_call(drained=True)
+        with profiling.set_aside():
+            yield self._groups.traffic()
+        self._guard.begin_call()
 
     def _deliver(self, request: m.Deliver) -> m.Receipt:
         self._runner.drop_failure()

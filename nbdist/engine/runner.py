@@ -89,7 +89,8 @@ class Runner:
         return replace(done, value=self._mail.post(package))
 
     def _call(self, request: Run) -> Any:
-        self._shell.events.trigger("pre_execute")
+        if not request.is_look:  # Adapters take it for the end of a run.
+            self._shell.events.trigger("pre_execute")
         if request.cell is not None:
             return run_cell(request.cell, self._shell.user_ns)
         try:

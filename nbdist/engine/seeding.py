@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,12 +20,8 @@ def by_item(seed: int | None) -> Iterator[Callable[[int], None]]:
         yield lambda index: None
         return
     import numpy
-    import torch
 
-    device = get_device()
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
+    generators = _generators()
     cupy = _cupy()
     base = int(numpy.random.SeedSequence(seed).generate_state(1, numpy.uint64)[0])
 
@@ -39,14 +36,33 @@ def by_item(seed: int | None) -> Iterator[Callable[[int], None]]:
         if cupy:
             cupy.random.set_random_state(cupy.random.RandomState(number))
 
+    with streams_kept():
+        yield reseed
+
+
+@contextlib.contextmanager
+def streams_kept() -> Iterator[None]:
+    """Afterwards the global generators are where they were."""
+    import numpy
+
     with contextlib.ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(numpy.random.set_state, numpy.random.get_state())
-        for generator in generators:
+        for generator in _generators():
             restore.callback(generator.set_state, generator.get_state())
-        if cupy:
+        if "cupy" in sys.modules and (cupy := _cupy()):
+            # Its state cannot be read, so another generator takes its place meanwhile.
             restore.callback(cupy.random.set_random_state, cupy.random.get_random_state())
-        yield reseed
+            cupy.random.set_random_state(cupy.random.RandomState())
+        yield
+
+
+def _generators() -> list[Any]:
+    import torch
+
+    device = get_device()
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
 
 
 def _cupy() -> Any:

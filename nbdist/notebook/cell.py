@@ -54,6 +54,7 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
         scatter=options.scatter,
         timeout=options.timeout,
         unchanged=unchanged,
+        now=options.now,
     )
 
     def finish(values: PerRank[Any]) -> Any:

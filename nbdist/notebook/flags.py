@@ -138,6 +138,7 @@ def cell_parser() -> Parser:
     parser.add_argument("--show")
     parser.add_argument("--timeout", type=seconds)
     parser.add_argument("--background", action="store_true")
+    parser.add_argument("--now", action="store_true")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("-s", action="append", default=[])
     parser.add_argument("-l", action="append", default=[])

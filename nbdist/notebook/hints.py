@@ -59,19 +59,9 @@ def _arguments(magic: str, typed: str, namespace: dict[str, Any]) -> set[str]:
 
 
 def _names_on_ranks(pool: DevicePool) -> set[str]:
-    import asyncio
+    from nbdist.wire.messages import INJECTED
 
-    from nbdist.cluster import loop
-    from nbdist.wire.messages import INJECTED, ListNames
-
-    async def ask() -> set[str]:
-        cluster = pool._cluster
-        asked = [cluster.ask(rank, ListNames()) for rank in cluster.living()]
-        limited = (asyncio.wait_for(asyncio.shield(one), _ANSWER_SECONDS) for one in asked)
-        answers = await asyncio.gather(*limited, return_exceptions=True)
-        return set(INJECTED).union(*(names for names in answers if isinstance(names, list)))
-
-    return set() if pool._cluster.broken else loop.schedule(ask()).result()
+    return pool._control.names_on_ranks(_ANSWER_SECONDS).union(INJECTED)
 
 
 def refuse_misplaced_magic(lines: list[str]) -> list[str]:

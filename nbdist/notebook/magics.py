@@ -58,6 +58,7 @@ def prun_magic(
         --show SPEC        show output from these ranks only
         --timeout TIME     interrupt the cell after this long: 90, 30s, 5m or 1h30m
         --background       keep the notebook free; the cell's value is a nbdist.Job
+        --now              run between two steps of the running job, which then goes on
         --profile          profile each rank and show one table; takes -s, -l, -D, -T and -q
 
         %config Nbdist lists the defaults that can be set.
@@ -105,6 +106,8 @@ class Commands:
             %nbdist stop            end the pool
             %nbdist restart         new ranks on the same devices
             %nbdist interrupt       stop what runs, and drop what is queued
+            %nbdist pause           hold the running job between two steps; cells run meanwhile
+            %nbdist resume          let it go on
             %nbdist status          a plain table of the ranks
             %nbdist stacks          where each rank is now
             %nbdist debug [RANK]    post-mortem debugger on the last failure
@@ -152,6 +155,19 @@ class Commands:
 
     def interrupt(self) -> None:
         self._session.require()._control.interrupt()
+
+    def pause(self) -> None:
+        pool = self._session.require()
+        pool._pause(True)
+        if not pool._control.is_paused:
+            raise SpecError("there is no job to pause; %%prun --background starts one")
+        print("The job is paused between two steps. Cells run meanwhile; %nbdist resume goes on.")
+
+    def resume(self) -> None:
+        pool = self._session.require()
+        if not pool._control.is_paused:
+            raise SpecError("no job is paused")
+        pool._pause(False)
 
     def status(self) -> None:
         from nbdist.notebook.reports import status

@@ -10,15 +10,17 @@ from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.polling import Poller
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
+from nbdist.supervisor.call import Call
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Cause
-from nbdist.supervisor.state import Status
+from nbdist.supervisor.state import Phase, Status
 from nbdist.supervisor.supervisor import Supervisor
 from nbdist.wire import messages as m
 from nbdist.wire.traffic import Snapshot
 
 _ANSWER_SECONDS = 0.3
 _STACKS_SECONDS = 2.0
+_AT_REST = (Status.IDLE, Status.FAILED)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class PoolStatus:
     backend: str
     trouble: str  # Why it cannot run all calls.
     broken: bool  # It cannot run any.
+    has_job: bool  # A call runs that could be paused.
 
 
 class Control:
@@ -58,13 +61,14 @@ class Control:
 
     def status(self) -> PoolStatus:
         state, members = self._supervisor.machine.state, self._cluster.members
-        silent = state.silent()
+        silent, aside = state.silent(), state.aside
+        held = set(aside.held) if aside else set()
         ranks = tuple(
             RankStatus(
                 member.rank,
                 member.hostname,
                 member.device,
-                rank.status,
+                Status.PAUSED if member.rank in held and rank.status in _AT_REST else rank.status,
                 member.pid,
                 member.uuid,
                 rank.wait if rank.status is Status.WAITING else None,
@@ -75,7 +79,22 @@ class Control:
             for member, rank in zip(members, state.ranks, strict=True)
         )
         broken = self._cluster.broken
-        return PoolStatus(ranks, members[0].spec.backend, broken or state.why, bool(broken))
+        has_job = any(call.is_job and call.phase is Phase.RUNNING for call in state.calls)
+        backend = members[0].spec.backend
+        return PoolStatus(ranks, backend, broken or state.why, bool(broken), has_job)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether a job is paused, or will be at its next step boundary."""
+        return any(call.paused and not call.stops for call in self._supervisor.machine.state.calls)
+
+    def pause(self, paused: bool, call: Call | None = None) -> None:
+        """Pause or resume the running job. This does not wait for a boundary."""
+
+        async def tell() -> None:
+            self._supervisor.pause(call, paused)
+
+        loop.schedule(tell()).result()
 
     def interrupt(self, *, wait: bool = True) -> None:
         """Stop all that runs or is queued. `wait` until it has, or is known to be stuck."""

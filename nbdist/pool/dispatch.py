@@ -5,6 +5,7 @@ Cells, `run` and `map` all go through here.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +15,7 @@ from typing import Any
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.sites import LocalSite
+from nbdist.engine import tasks
 from nbdist.errors import NbdistError, RankError, TransferError, interruption
 from nbdist.names import surroundings
 from nbdist.names.names import Names
@@ -47,6 +49,7 @@ class Dispatcher:
         )
         self.control = Control(cluster, self.supervisor)
         self._cluster = cluster
+        self._jobs: set[int] = set()  # The calls that a look may find ahead of it.
 
     def console(self, ranks: Sequence[int], show: Collection[int] | None = None) -> Console:
         return Console(
@@ -70,6 +73,7 @@ class Dispatcher:
         passes_local_rank: bool = False,
         keeps_failure: bool = False,
         solo: bool = False,
+        now: bool = False,
     ) -> Call:
         """A call of `function(*args, **kwargs)`, where a PerRank gives each rank its own item.
 
@@ -95,7 +99,7 @@ class Dispatcher:
                 ),
                 packages,
             )
-        return self.plan(runs, usage, console, given=given, timeout=timeout)
+        return self.plan(runs, usage, console, given=given, timeout=timeout, now=now)
 
     def _own_arguments(
         self, rank: int, own: dict[int | str, PerRank[Any]], usage: Usage
@@ -123,11 +127,13 @@ class Dispatcher:
         given: dict[str, Any] | None = None,
         timeout: float | None = None,
         unchanged: bool = False,
+        now: bool = False,
     ) -> Call:
         """Work out what the ranks need first. `unchanged` vouches that no notebook code has run."""
         if self._cluster.broken:
             raise NbdistError(self._cluster.broken)
         ranks = [rank for rank in runs if rank != ANY_RANK]
+        now = self.would_look(now)
         with _showing_progress(console):
             plan = self.names.plan(
                 ranks, usage, push=push, scatter=scatter, given=given, unchanged=unchanged
@@ -147,13 +153,32 @@ class Dispatcher:
             any_rank=ANY_RANK in runs,
             timeout=timeout,
             noun="cell" if any(run.cell for run, _ in runs.values()) else "call",
+            now=now,
         )
         debugs = any(run.keeps_failure for run, _ in runs.values())
         return Call(
             order, runs, plan.deliveries, console, plan.reachable, plan.delivered, plan.ran, debugs
         )
 
+    def would_look(self, now: bool) -> bool:
+        """With no job, `now` means nothing. While one is paused, every call is a look."""
+        return bool(self._jobs) and (now or self.control.is_paused)
+
+    def pause(self, call: Call | None, paused: bool) -> None:
+        """Returns when the job stands at a step boundary, or is free to leave it."""
+        self.control.pause(paused, call)
+        if not paused or not self.control.is_paused:
+            return
+        try:
+            self.run(self.function_call(self._cluster.living(), tasks.nothing))
+        except KeyboardInterrupt:
+            self.control.pause(False, call)
+            raise interruption("the job was not paused, and goes on") from None
+
     def start(self, call: Call) -> None:
+        if not (call.order.now or call.order.any_rank):
+            self._jobs.add(number := call.order.id)
+            call.outcome.add_done_callback(lambda _: self._jobs.discard(number))
         loop.soon(self.supervisor.submit, call)
 
     def stop(self, calls: Sequence[Call], cause: Cause) -> None:
@@ -195,7 +220,8 @@ class Dispatcher:
         try:
             self.start(call)
             job.add_done_callback(drop_if_cancelled)
-            return job._follow(wait, lambda: self.stop([call], Cause.COMMAND))
+            stop = functools.partial(self.stop, [call], Cause.COMMAND)
+            return job._follow(wait, stop, functools.partial(self.pause, call))
         except KeyboardInterrupt:  # Nobody will get the job, so nobody else would stop it.
             self.stop([call], Cause.UNWANTED)
             raise

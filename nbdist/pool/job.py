@@ -14,12 +14,26 @@ class Job(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._interrupt: Callable[[], None] = lambda: None
+        self._pause: Callable[[bool], None] = lambda paused: None
 
     def interrupt(self) -> None:
         """Stop the call on every rank. `result()` then raises KeyboardInterrupt."""
         self._interrupt()
 
-    def _follow(self, wait: Callable[[], Any], interrupt: Callable[[], None]) -> Job:
+    def pause(self) -> None:
+        """Hold the job between two training steps. Returns once it stands there, or has ended.
+
+        Calls then run as with `pool.options(now=True)`.
+        """
+        self._pause(True)
+
+    def resume(self) -> None:
+        """Let a paused job go on."""
+        self._pause(False)
+
+    def _follow(
+        self, wait: Callable[[], Any], interrupt: Callable[[], None], pause: Callable[[bool], None]
+    ) -> Job:
         def finish() -> None:
             try:
                 result = wait()
@@ -29,7 +43,7 @@ class Job(Future[Any]):
             else:
                 self.set_result(result)
 
-        self._interrupt = interrupt
+        self._interrupt, self._pause = interrupt, pause
         threading.Thread(target=finish, name="nbdist-job", daemon=True).start()
         return self
 

@@ -36,6 +36,7 @@ class View:
         ranks: tuple[int, ...],
         timeout: float | None,
         solo: bool = False,
+        now: bool = False,
     ) -> None:
         self._cluster = cluster
         self._dispatcher = dispatcher
@@ -43,6 +44,7 @@ class View:
         self._ranks = ranks
         self._timeout = timeout
         self._solo = solo
+        self._now = now
 
     def options(
         self,
@@ -50,17 +52,24 @@ class View:
         ranks: str | int | Iterable[int] | None = None,
         timeout: float | str | timedelta | None = None,
         solo: bool | None = None,
+        now: bool | None = None,
     ) -> View:
         """The same pool, limited to `ranks`, or with calls interrupted after `timeout`.
 
         With `solo`, each rank runs a call in a world of one, as it does the items of a map.
+        With `now`, calls run between two training steps of a job, and do not queue behind it.
         """
         limit = self._timeout
         if timeout is not None:
             limit = None if timeout == math.inf else to_seconds(timeout)
         chosen = self._ranks if ranks is None else parse_ranks(ranks, len(self._cluster.members))
         return View(
-            self._cluster, self._dispatcher, chosen, limit, self._solo if solo is None else solo
+            self._cluster,
+            self._dispatcher,
+            chosen,
+            limit,
+            self._solo if solo is None else solo,
+            self._now if now is None else now,
         )
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerRank[Any]:
@@ -81,6 +90,7 @@ class View:
             timeout=self._timeout,
             passes_local_rank=True,
             solo=self._solo,
+            now=self._now,
         )
 
     def map(
@@ -120,6 +130,8 @@ class View:
         goes_on: bool = False,
     ) -> Generator[Any]:
         seed = None if seed is None else _count("seed", seed)
+        if self._dispatcher.would_look(self._now):
+            raise SpecError("a map cannot run in the middle of a job; use run, or wait for its end")
         return Map(
             self._cluster,
             self._dispatcher,
@@ -215,10 +227,13 @@ class View:
         """Wait for the calls made so far, and for every device."""
         self._call(tasks.nothing)
 
+    def _pause(self, paused: bool) -> None:
+        self._dispatcher.pause(None, paused)
+
     def _call(self, function: Callable[..., Any], *args: Any, **options: Any) -> PerRank[Any]:
         dispatcher = self._dispatcher
         call = dispatcher.function_call(
-            self._ranks, function, args, timeout=self._timeout, **options
+            self._ranks, function, args, timeout=self._timeout, now=self._now, **options
         )
         return dispatcher.run(call)
 

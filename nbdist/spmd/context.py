@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class _Context:
     record: Callable[[float | None, dict[str, float]], None] | None = None
     gpus: Sequence[str | None] = ()  # The UUIDs of those that the rank sees, in CUDA's order.
     alone: Place | None = None  # Set in a world of one, where torch no longer knows it.
+    pause_point: Callable[[FrameType], None] | None = None
 
 
 current = _Context()

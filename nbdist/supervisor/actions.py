@@ -36,6 +36,15 @@ class Outcome:
 class Begin:
     call: int
     ranks: tuple[int, ...]
+    is_look: bool = False
+
+
+@dataclass(frozen=True)
+class Resume:
+    """A job that was set aside has its ranks again."""
+
+    call: int
+    ranks: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -146,6 +155,7 @@ class Wake:
 
 Action = (
     Begin
+    | Resume
     | Deliver
     | Run
     | CancelTransfer

@@ -57,6 +57,12 @@ def leftovers(traffic: Mapping[int, Traffic]) -> dict[int, set[int]]:
     return {rank: set().union(*peers) for rank, peers in missing.items() if peers}
 
 
+def behind(traffic: Mapping[int, Traffic]) -> set[int]:
+    """The ranks that have yet to start a collective which a peer has."""
+    missing = (unmatched(rank, traffic).items() for rank in traffic)
+    return {p for own in missing for kind, ps in own if kind not in ("send", "recv") for p in ps}
+
+
 def describe_leftovers(left: Mapping[int, set[int]]) -> str:
     return (
         f"{name_ranks(left)} started a collective, message or new_group that "

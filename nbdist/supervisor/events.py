@@ -21,6 +21,7 @@ class Order:
     any_rank: bool = False  # It runs on one of `ranks`, whichever is free, beside others like it.
     timeout: float | None = None
     noun: str = "call"
+    now: bool = False  # It is a look: it runs at the next step boundary of a job that is ahead.
 
 
 class Cause(enum.Enum):
@@ -46,6 +47,12 @@ class Submitted:
 class Stopped:
     calls: tuple[int, ...] | None  # None is all that run or are queued.
     cause: Cause
+
+
+@dataclass(frozen=True)
+class Paused:
+    call: int | None  # None is the one that runs.
+    paused: bool
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,12 @@ class Prompted:
 
 
 @dataclass(frozen=True)
+class Held:
+    rank: int
+    held: m.Held
+
+
+@dataclass(frozen=True)
 class Died:
     rank: int
     death: m.Died
@@ -124,12 +137,14 @@ Event = (
     Tick
     | Submitted
     | Stopped
+    | Paused
     | Handed
     | Delivered
     | Ran
     | Finished
     | Answered
     | Prompted
+    | Held
     | Died
     | LinksChecked
     | Faulted

@@ -1,7 +1,8 @@
 """The supervisor's decisions: events in, actions out, with no clock, socket or screen.
 
 A call for given ranks has the pool to itself. Calls for any rank run side by side, one on each.
-The watch frees ranks that wait in vain, and the repair runs between calls.
+The watch frees ranks that wait in vain, and the repair runs between calls. A job that is held at a
+step boundary is set aside, and looks have the pool meanwhile.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ from __future__ import annotations
 import math
 
 from nbdist.devices.selection import name_ranks
-from nbdist.errors import DeadlockError, NbdistError, TransferError
+from nbdist.errors import DeadlockError, NbdistError, RankDiedError, TransferError
 from nbdist.supervisor import actions as do
 from nbdist.supervisor import deadlock, report
 from nbdist.supervisor import events as on
+from nbdist.supervisor.holds import Holds
 from nbdist.supervisor.repair import Repair
 from nbdist.supervisor.state import CallState, Damage, Health, Phase, State, Status
 from nbdist.supervisor.stops import Stops
@@ -31,8 +33,9 @@ class Machine:
     def __init__(self, size: int, *, hosts: int = 1, sees_whole_group: bool = True) -> None:
         self.state = State(size, hosts, sees_whole_group)
         self.repair = Repair(self.state)
-        self._watch = Watch(self.state)
-        self._stops = Stops(self.state, self._watch, self.repair)
+        self._holds = Holds(self.state)
+        self._watch = Watch(self.state, self._holds)
+        self._stops = Stops(self.state, self._watch, self.repair, self._holds)
         self._unreported: dict[int, m.Died] = {}  # Deaths that no call has raised yet.
 
     def handle(self, event: on.Event) -> list[do.Action]:
@@ -55,7 +58,7 @@ class Machine:
     def is_stopping(self) -> bool:
         """Whether a stop has yet to take effect, on ranks that are not known to be stuck."""
         state = self.state
-        calls = [call for call in (*state.active, *state.queue) if call.stops]
+        calls = [call for call in state.calls if call.stops]
         return any(rank.doomed for rank in state.ranks) or any(
             not call.warned & call.working - call.killed for call in calls
         )
@@ -72,6 +75,10 @@ class Machine:
                 self._enqueue(CallState(order))
             case on.Stopped(calls, cause):
                 self._stops.stop(calls, cause)
+            case on.Paused(job, paused):
+                self._holds.pause(job, paused)
+            case on.Held(rank, held):
+                self._holds.hear_held(rank, held)
             case on.Handed() | on.Delivered() | on.Ran() | on.Finished():
                 call = self._call_on(event.rank)
                 if call is not None and call.id == event.call and event.rank in call.busy:
@@ -80,6 +87,8 @@ class Machine:
                 state.ranks[number].unheard_since = None
                 if ask in state.owed:
                     self.repair.hear(event)
+                elif isinstance(value, m.Pace):
+                    self._holds.hear_pace(ask, value)
                 elif ask == state.ranks[number].probe and isinstance(value, Snapshot):
                     self._watch.hear(number, value)
             case on.Prompted(rank, prompt):
@@ -101,7 +110,7 @@ class Machine:
     def _advance(self) -> None:
         state = self.state
         if state.health is Health.BROKEN:
-            for call in [*state.active, *state.queue]:
+            for call in state.calls:
                 call.error = call.error or NbdistError(state.why)
                 self._end(call)
             return
@@ -112,13 +121,17 @@ class Machine:
         while True:
             for call in [c for c in state.active if not (c.moving or c.working)]:
                 self._next_phase(call)
+            self._holds.gather()
+            self._stops.land()
             if all(call.phase is Phase.REPAIRING for call in state.active):
                 self.repair.advance()
             if state.health in (Health.DAMAGED, Health.REPAIRING):
                 return
             for call in [c for c in state.active if c.phase is Phase.REPAIRING]:
                 self._end(call)
-            if not (state.queue and self._start(state.queue[0])):
+            if self._holds.may_go_on():
+                self._stops.carry_on(self._holds.bring_back())
+            elif not self._start_next():
                 break
         if state.health is Health.STALLED:
             for call in state.queue:
@@ -128,9 +141,14 @@ class Machine:
 
     def _enqueue(self, call: CallState) -> None:
         state = self.state
-        ahead = [c for c in state.active if c.busy and not c.order.any_rank]
-        if ahead and not call.order.any_rank:
-            text = "queued behind work that is still running; %nbdist interrupt stops it"
+        ahead = [c for c in state.calls if c.busy and not c.order.any_rank]
+        if call.order.now:
+            self._stops.start_clock(call)  # No boundary may ever come.
+        elif ahead and not call.order.any_rank:
+            text = (
+                "queued behind work that is still running; %nbdist interrupt stops it, and a cell "
+                "with --now runs between two of its steps"
+            )
             if stuck := ahead[0].warned & ahead[0].working:
                 text = (
                     f"queued behind work that {name_ranks(stuck)} has not stopped; "
@@ -139,9 +157,12 @@ class Machine:
             state.do(do.Say(call.id, text))
         state.queue.append(call)
 
-    def _start(self, call: CallState) -> bool:
-        """False if it has to wait."""
+    def _start_next(self) -> bool:
+        """False if none can start."""
         state = self.state
+        call = next((c for c in state.queue if c.order.now or state.aside is None), None)
+        if call is None:
+            return False
         ranks = () if call.stops else self._ranks_for(call.order)
         if not ranks:
             return False
@@ -153,11 +174,14 @@ class Machine:
         if self._refuse(call, ranks):
             self._end(call)
             return True
-        state.active.append(state.queue.popleft())
+        state.queue.remove(call)
+        state.active.append(call)
         call.phase, call.ranks, call.started = Phase.DELIVERING, ranks, state.now
         call.warned.clear()
         self._stops.start_clock(call)
-        state.do(do.Begin(call.id, ranks))
+        state.do(do.Begin(call.id, ranks, is_look=state.aside is not None))
+        if spread := self._holds.describe_spread():
+            state.do(do.Say(call.id, spread))
         state.show_status(call, "")
         while state.unsaid:
             state.do(do.Say(call.id, state.unsaid.pop(0)))
@@ -275,7 +299,7 @@ class Machine:
                 self.repair.replace(rank)
             if failure.from_peer:
                 state.harm(Damage.GROUPS)
-            elif not call.order.any_rank:
+            elif not (call.order.any_rank or failure.between_steps):
                 state.harm(Damage.MODELS if failure.in_a_pass else Damage.REPLICAS)
         if state.damage is Damage.GROUPS or state.health not in (Health.READY, Health.DAMAGED):
             return
@@ -283,9 +307,9 @@ class Machine:
         if not failures and (text := deadlock.mixed_up(ended)):
             state.harm(Damage.GROUPS)
             call.error = call.error or DeadlockError(text, call.ranks)
-        elif state.sees_whole_group and (
-            left := deadlock.leftovers({n: rank.traffic for n, rank in enumerate(state.ranks)})
-        ):
+        elif state.sees_whole_group and (left := state.leftovers()):
+            if state.aside is not None and left == state.aside.in_flight:
+                return
             state.harm(Damage.GROUPS)
             if not failures:
                 state.do(do.Say(call.id, deadlock.describe_leftovers(left)))
@@ -293,7 +317,10 @@ class Machine:
     def _end(self, call: CallState) -> None:
         state = self.state
         state.release(call)
-        (state.queue if call.phase is Phase.QUEUED else state.active).remove(call)
+        if call is state.aside:
+            state.aside = None
+        else:
+            (state.queue if call.phase is Phase.QUEUED else state.active).remove(call)
         state.do(do.End(call.id))
 
     def _bury(self, number: int, death: m.Died) -> None:
@@ -304,22 +331,31 @@ class Machine:
             state.do(do.ForgetNames(number))
         rank.death, rank.doomed, rank.unheard_since = death, False, None
         self.repair.lose(number)
-        if call := self._call_on(number):
+        calls = [call for call in state.calls if number in call.ranks]
+        for call in calls:
             if number in call.moving:
                 state.do(do.CancelTransfer(call.id, number))
             call.moving.discard(number)
             call.working.discard(number)
+            call.held.pop(number, None)
+        if state.aside and state.aside in calls and not is_news:
+            text = f"rank {number} was replaced while the job was held, so it cannot go on"
+            state.aside.error = RankDiedError(text, [number])
         if is_news:
-            (call.deaths if call and not call.released else self._unreported)[number] = death
+            for deaths in [call.deaths for call in calls if not call.released] or [
+                self._unreported
+            ]:
+                deaths[number] = death
         self._watch.look_soon()
 
     def _start_afresh(self, error: str) -> None:
         """Our record of the calls may be wrong, so stop whatever runs and build new groups."""
         state = self.state
-        for call in state.active:
+        for call in state.calls:
             for rank in sorted(call.working):
                 state.do(do.Tell(rank, m.Interrupt(call.order.stamp)))
                 state.ranks[rank].status = Status.IDLE
+        state.aside = None
         state.active.clear()
         state.queue.clear()
         state.abort_groups()

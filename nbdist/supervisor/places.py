@@ -5,23 +5,18 @@ from __future__ import annotations
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Mapping, Sequence
 
 from nbdist.devices.selection import name_ranks
-from nbdist.errors import is_plumbing
+from nbdist.errors import is_library, is_plumbing
 from nbdist.wire.traffic import Frame, Snapshot
 
 CELL_PREFIX = "<prun "
-_STDLIB = sysconfig.get_path("stdlib")
 
 
 def users_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost frame that is not in a library."""
-    for frame in reversed(stack):
-        if "-packages" + os.sep not in frame.filename and not frame.filename.startswith(_STDLIB):
-            return frame
-    return None
+    return next((frame for frame in reversed(stack) if not is_library(frame.filename)), None)
 
 
 def place(stack: Sequence[Frame]) -> str:

@@ -7,7 +7,6 @@ spoils the attempt, and the next one starts from the top. No rank that lives is 
 from __future__ import annotations
 
 import enum
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from nbdist.devices.selection import name_ranks
 from nbdist.supervisor import accumulation
 from nbdist.supervisor import actions as do
 from nbdist.supervisor.events import Answered
+from nbdist.supervisor.replicas import diverged
 from nbdist.supervisor.state import CallState, Damage, Health, Phase, State, Status, fresh_traffic
 from nbdist.wire import messages as m
 
@@ -336,18 +336,3 @@ def merge_layouts(layouts: Mapping[int, m.Layout]) -> m.Layout:
     whole = [s for s in specs if all(s in layouts[r].groups for r in s.ranks if r in layouts)]
     whole.sort(key=lambda spec: (len(spec.name), spec.name, spec.ranks))
     return m.Layout(tuple(whole), max(layout.group_count for layout in layouts.values()))
-
-
-def diverged(checksums: Mapping[int, Mapping[str, bytes]]) -> list[str]:
-    notes = []
-    for name in sorted({name for found in checksums.values() for name in found}):
-        sums = {rank: found[name] for rank, found in sorted(checksums.items()) if name in found}
-        usual = Counter(sums.values()).most_common(1)[0][0]
-        if odd := [rank for rank, checksum in sums.items() if checksum != usual]:
-            source = min(sums.keys() - odd)
-            notes.append(
-                f"the replicas of `{name}` now differ: {name_ranks(odd)} stopped at another point "
-                f"of the step than rank {source}. To mend them, run this on the ranks, with your "
-                f"optimizer's name: import nbdist; nbdist.resync({name}, optimizer, src={source})"
-            )
-    return notes

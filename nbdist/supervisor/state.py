@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.supervisor import actions as do
+from nbdist.supervisor import deadlock
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Order
 from nbdist.wire import messages as m
@@ -44,6 +45,7 @@ class Status(enum.Enum):
     IDLE = "idle"
     RUNNING = "running"
     WAITING = "waiting"
+    PAUSED = "paused"
     FAILED = "failed"
     DEAD = "dead"
 
@@ -68,6 +70,17 @@ class RankState:
     probe: int = 0  # The number of the last question to its side thread.
     probed_at: float = 0.0
     unheard_since: float | None = None
+
+
+@dataclass
+class Gathering:
+    """A job's ranks are on their way to one step boundary."""
+
+    since: float
+    asks: dict[int, int]  # The ranks that have yet to tell their pace, by the question's number.
+    paces: dict[int, m.Pace] = field(default_factory=dict)
+    least: int | None = None  # The step to run to, once all have answered. 0 if any will do.
+    counts_until: float = math.inf
 
 
 @dataclass(eq=False)
@@ -95,6 +108,11 @@ class CallState:
     warned: set[int] = field(default_factory=set)  # The user knows that a stop replaces these.
     killed: set[int] = field(default_factory=set)
     released: bool = False
+    paused: bool = False
+    lands_by: float | None = None  # It is stopped, but may run to a step boundary until then.
+    gathering: Gathering | None = None
+    held: dict[int, m.Held] = field(default_factory=dict)
+    in_flight: dict[int, set[int]] = field(default_factory=dict)  # Its messages, while it is aside.
 
     @property
     def id(self) -> int:
@@ -103,6 +121,20 @@ class CallState:
     @property
     def busy(self) -> set[int]:
         return self.moving | self.working
+
+    @property
+    def is_job(self) -> bool:
+        """Whether it can be held at a step boundary."""
+        return not (self.order.any_rank or self.order.now)
+
+    @property
+    def must_end(self) -> bool:
+        return bool(self.stops or self.deaths or self.error)
+
+    @property
+    def is_failing(self) -> bool:
+        failed = any(done.failure for done in self.results.values())
+        return bool(failed or self.deaths or self.error or self.stopping_since is not None)
 
     def outcome(self) -> do.Outcome:
         return do.Outcome(
@@ -143,10 +175,19 @@ class State:
         self.deaths = 0
         self.queue: deque[CallState] = deque()
         self.active: list[CallState] = []
+        self.aside: CallState | None = None  # A job whose ranks are all held at one boundary.
+        self.aside_since = 0.0
         self.owed: dict[int, tuple[int, m.Request[Any] | None]] = {}  # None is a spawn.
         self.unsaid: list[str] = []  # Notes that had no call to show them, for the next one.
         self.actions: list[do.Action] = []
         self._asks = 0
+
+    @property
+    def calls(self) -> list[CallState]:
+        return [*self.queue, *self.active, *filter(None, [self.aside])]
+
+    def leftovers(self) -> dict[int, set[int]]:
+        return deadlock.leftovers({number: rank.traffic for number, rank in enumerate(self.ranks)})
 
     def living(self) -> list[int]:
         return [number for number, rank in enumerate(self.ranks) if rank.status is not Status.DEAD]
@@ -181,9 +222,13 @@ class State:
     def ask(self, ranks: Iterable[int], request: m.Request[Any]) -> None:
         """The repair takes no further step until these ranks have answered or died."""
         for rank in ranks:
-            self._asks += 1
-            self.owed[self._asks] = rank, request
-            self.do(do.Ask(self._asks, rank, request))
+            self.owed[self.inquire(rank, request)] = rank, request
+
+    def inquire(self, rank: int, request: m.Request[Any]) -> int:
+        """Returns the number that the answer will have."""
+        self._asks += 1
+        self.do(do.Ask(self._asks, rank, request))
+        return self._asks
 
     def spawn(self, number: int, touched: frozenset[str]) -> None:
         rank = self.ranks[number]
@@ -201,9 +246,7 @@ class State:
                 rank.unheard_since = self.now
             elif self.now - rank.probed_at < _ASK_AGAIN_SECONDS:
                 continue
-            self._asks += 1
-            rank.probe, rank.probed_at = self._asks, self.now
-            self.do(do.Ask(self._asks, number, request))
+            rank.probe, rank.probed_at = self.inquire(number, request), self.now
 
     def abort_groups(self) -> None:
         """It is asked, not told, so that a late abort cannot hit the next groups."""

@@ -31,8 +31,14 @@ def _sentence(happening: on.Event | do.Action | Health) -> str:
         case on.Stopped(calls, cause):
             which = "all calls" if calls is None else f"call {', '.join(map(str, calls))}"
             return f"{which}: stopped by {cause.value}"
-        case do.Begin(call, ranks):
-            return f"call {call}: starts on {name_ranks(ranks)}"
+        case on.Paused(_, paused):
+            return f"the job is {'paused' if paused else 'resumed'}"
+        case on.Held(rank, held):
+            return f"rank {rank}: is held after {held.steps} steps"
+        case do.Begin(call, ranks, is_look):
+            return f"call {call}: starts on {name_ranks(ranks)}{', as a look' * is_look}"
+        case do.Resume(call):
+            return f"call {call}: has its ranks again"
         case on.Delivered(call, rank, receipt):
             taken = ", ".join(sorted(receipt.taken)) or "no names"
             return f"call {call}: rank {rank} {'refused' if receipt.refusal else f'took {taken}'}"

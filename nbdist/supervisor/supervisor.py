@@ -46,6 +46,7 @@ class _Open:
     call: Call
     courier: Courier | None = None  # Once it has begun.
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # By rank.
+    is_look: bool = False
     released: bool = False
 
 
@@ -85,6 +86,10 @@ class Supervisor:
         ids = None if calls is None else tuple(call.order.id for call in calls)
         self._feed(on.Stopped(ids, cause))
 
+    def pause(self, call: Call | None, paused: bool) -> None:
+        """Hold this job at its next step boundary, or else the one that runs."""
+        self._feed(on.Paused(None if call is None else call.order.id, paused))
+
     async def stop_and_wait(self, calls: Sequence[Call] | None, cause: on.Cause) -> None:
         """Until the calls have ended, or are known to be stuck."""
 
@@ -103,6 +108,8 @@ class Supervisor:
             self._feed(on.Died(rank, event))
         elif isinstance(event, m.Prompt):
             self._feed(on.Prompted(rank, event))
+        elif isinstance(event, m.Held):
+            self._feed(on.Held(rank, event))
         elif not isinstance(event, (m.Reply, m.Hello)):
             self.switchboard.receive(rank, event, groups_broken=self.machine.groups_are_broken)
 
@@ -170,7 +177,10 @@ class Supervisor:
     def _serve(self, entry: _Open, action: do.Action) -> None:
         call, post = entry.call, self.switchboard.post
         match action:
-            case do.Begin(_, ranks):
+            case do.Resume(_, ranks):
+                self.switchboard.connect(ranks, call.console)
+            case do.Begin(_, ranks, is_look):
+                entry.is_look = is_look
                 progress = functools.partial(self._show_transfer, call, time.monotonic())
                 entry.courier = Courier(self._cluster, progress)
                 self.switchboard.connect(ranks, call.console)
@@ -256,7 +266,9 @@ class Supervisor:
         request, packages = call.runs[ANY_RANK if call.order.any_rank else rank]
         parcels = await self._hand(call, courier, rank, packages)
         lends = self._cluster.hosts[self._cluster.members[rank].host].lends
-        answer = self._cluster.ask(rank, replace(request, parcels=parcels, lends=lends))
+        is_look = self._open[call.order.id].is_look
+        request = replace(request, parcels=parcels, lends=lends, is_look=is_look)
+        answer = self._cluster.ask(rank, request)
         self._feed(on.Handed(call.order.id, rank))
         done = await answer
         call.on_done(rank, done)

@@ -11,6 +11,7 @@ from nbdist.errors import NbdistError
 from nbdist.supervisor import actions as do
 from nbdist.supervisor import deadlock, report
 from nbdist.supervisor.deadlock import Wait
+from nbdist.supervisor.holds import Holds
 from nbdist.supervisor.places import place
 from nbdist.supervisor.state import CallState, Damage, Phase, State, Status
 from nbdist.wire import messages as m
@@ -27,6 +28,8 @@ _SUSPECT_LINKS_SECONDS = 2.0
 _TELL_WAITS_SECONDS = 5.0
 _TELL_FAILURE_SECONDS = 0.3
 _TELL_STUCK_SECONDS = 2.0
+_TELL_LANDING_SECONDS = 0.5
+_TELL_GATHERING_SECONDS = 3.0
 
 Running = Mapping[int, CallState]
 Snapshots = Mapping[int, Snapshot]
@@ -42,8 +45,9 @@ class _Look:
 
 
 class Watch:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, holds: Holds) -> None:
         self._state = state
+        self._holds = holds
         self._next_look = math.inf
         self._look: _Look | None = None
         self._still: tuple[object, float, Snapshots] = (None, 0.0, {})
@@ -83,7 +87,7 @@ class Watch:
 
     def _running(self) -> dict[int, CallState]:
         calls = [call for call in self._state.active if call.phase is Phase.RUNNING]
-        return {rank: call for call in calls for rank in sorted(call.working)}
+        return {rank: call for call in calls for rank in sorted(call.working - call.held.keys())}
 
     def _judge(self, running: Running, snapshots: dict[int, Snapshot]) -> bool:
         """Returns whether to look again soon."""
@@ -92,6 +96,8 @@ class Watch:
         busy = set().union(*(call.busy for call in calls))
         for rank in sorted(state.silent() - busy):  # It is where its last call left it.
             snapshots.setdefault(rank, Snapshot(state.ranks[rank].traffic))
+        held = {rank: at for call in calls for rank, at in call.held.items()}
+        snapshots |= {rank: Snapshot(at.traffic) for rank, at in held.items()}
         picture = {
             rank: (rank in running and running[rank].id, seen.position, seen.traffic)
             for rank, seen in snapshots.items()
@@ -101,10 +107,13 @@ class Watch:
         still_for = state.now - self._still[1]
         # A silent rank's counts are unknown; taking none makes its peers wait for it.
         waits = deadlock.waits(snapshots, running) if state.sees_whole_group else {}
-        settled = snapshots.keys() >= set(state.living()) and busy == running.keys()
+        settled = snapshots.keys() >= set(state.living()) and busy == running.keys() | held.keys()
         hopeless = bool(waits) and settled and waits.keys() == running.keys()
         if hopeless and still_for >= self._patience(waits, snapshots, still_for):
-            self._free(waits, running)
+            if held:
+                self._holds.let_pass(calls[0], {p for wait in waits.values() for p in wait.peers})
+            else:
+                self._free(waits, running)
         elif still_for >= _SUSPECT_LINKS_SECONDS and state.hosts > 1:
             self._suspect_links(waits, snapshots, running)
         waited = self._record_waits(waits, running)
@@ -112,8 +121,25 @@ class Watch:
             self._show_failures(call, waits)
             if call.stopping_since is not None:
                 self._hurry(call, waits, snapshots, state.now - call.stopping_since, still_for)
-            state.show_status(call, self._status(call, waits, waited))
-        return hopeless or any(c.stopping_since is not None and not c.warned for c in calls)
+            unheld = self._describe_gathering(call, snapshots)
+            state.show_status(call, unheld * call.paused or self._status(call, waits, waited))
+            for look in (queued for queued in state.queue if queued.order.now and unheld):
+                state.show_status(look, unheld)
+        stopping = any(c.stopping_since is not None and not c.warned for c in calls)
+        return hopeless or stopping or bool(held and waits)
+
+    def _describe_gathering(self, job: CallState, snapshots: Snapshots) -> str:
+        if not job.gathering or self._state.now - job.gathering.since < _TELL_GATHERING_SECONDS:
+            return ""
+        alike: dict[str, list[int]] = {}
+        for rank in sorted(job.working - job.held.keys()):
+            where = place(snapshots[rank].stack) if rank in snapshots else ""
+            alike.setdefault(where or "an unknown line", []).append(rank)
+        places = "; ".join(f"{name_ranks(ranks)} at {where}" for where, ranks in alike.items())
+        return (
+            f"waiting for the end of a training step: {places}. In a loop with no optimizer, "
+            "nbdist.pause_point() marks one"
+        )
 
     def _patience(self, waits: dict[int, Wait], now: Snapshots, seconds: float) -> float:
         if any(wait.mismatch or wait.peers - waits.keys() for wait in waits.values()):
@@ -201,7 +227,10 @@ class Watch:
         state, lines = self._state, []
         slow = {peer for wait in waits.values() for peer in wait.peers} - waits.keys()
         slow = slow & call.working or slow
-        if call.stopping_since is not None:
+        if call.lands_by is not None and call.gathering is not None:
+            if state.now - call.gathering.since > _TELL_LANDING_SECONDS:
+                lines.append("stopping at the end of this step; interrupt again to stop at once")
+        elif call.stopping_since is not None:
             if state.now - call.stopping_since > _TELL_STUCK_SECONDS and call.working:
                 lines.append(f"stopping: waiting for {name_ranks(call.working)}")
         elif waited > _TELL_WAITS_SECONDS and slow:

@@ -42,6 +42,7 @@ class Failure:
     from_peer: bool = False  # A connection error, which is what another rank's failure looks like.
     in_a_pass: bool = False  # It cut short a forward or backward pass.
     ruined: bool = False  # The CUDA context can no longer be used.
+    between_steps: bool = False  # It was stopped at a step boundary.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,15 @@ class Receipt:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """How a call has been stepping. The times are seconds from now."""
+
+    steps: int = 0
+    due_in: float = 0.0
+    overdue_in: float = 0.0
+
+
+@dataclass(frozen=True)
 class Layout:
     groups: tuple[GroupSpec, ...] = ()
     group_count: int = 1
@@ -79,9 +89,15 @@ class Accumulation:
 
 
 @dataclass(frozen=True)
+class Checksums:
+    sums: dict[str, bytes]  # By name: a model, then what trains it.
+    sharded: bool = False
+
+
+@dataclass(frozen=True)
 class Settled:
     notes: tuple[str, ...] = ()
-    checksums: dict[str, bytes] = field(default_factory=dict)  # Of each DDP model's weights.
+    checksums: dict[str, Checksums] = field(default_factory=dict)  # Of each DDP model's weights.
     accumulations: dict[str, tuple[Accumulation, ...]] = field(default_factory=dict)
 
 
@@ -163,6 +179,12 @@ class Run(Request[Done]):
     solo: bool = False  # In a world of one.
     autoreload: bool = False
     keeps_failure: bool = False  # For the debugger, which needs the last failure's frames.
+    is_look: bool = False  # It runs while a job is held.
+
+
+@dataclass(frozen=True)
+class GoOn(Request[None]):
+    number: int  # Of the `Held` that it ends.
 
 
 @dataclass(frozen=True)
@@ -257,6 +279,14 @@ class FreeCache(Request[None]):
 @dataclass(frozen=True)
 class Interrupt(Request[None]):
     stamp: int
+
+
+@dataclass(frozen=True)
+class Hold(Request[Pace]):
+    """Hold the call at each boundary from its `least`th step on, or with None, no more."""
+
+    stamp: int
+    least: int | None
 
 
 @dataclass(frozen=True)
@@ -358,6 +388,16 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Held:
+    """The call stands at a step boundary, and the main thread takes requests meanwhile."""
+
+    stamp: int
+    number: int
+    steps: int
+    traffic: Traffic
+
+
+@dataclass(frozen=True)
 class Logged:
     step: float | None
     values: dict[str, float]
@@ -379,4 +419,4 @@ class Died:
 
 
 Output = Printed | Publish | Logged | Note
-Event = Reply | Hello | Prompt | Died | Output
+Event = Reply | Hello | Prompt | Held | Died | Output

@@ -196,8 +196,8 @@ def test_replicas_that_differ_are_reported_with_the_line_that_mends_them(trainin
         "%%prun\nif rank == 0:\n    ddp.module[0].bias.data += 1\n    1 / 0", "RankError"
     )
     line = cell.text.partition("import nbdist; ")[2].splitlines()[0]
-    assert line == "nbdist.resync(ddp, optimizer, src=1)"
-    training.run(f"%%prun\noptimizer = ddp_opt\n{line}")
+    assert line == "nbdist.resync(ddp, ddp_opt, src=1)"
+    training.run(f"%%prun\n{line}")
     assert "differ" not in training.run("%%prun\n1 / 0", "RankError").text
 
 

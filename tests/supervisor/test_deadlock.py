@@ -1,6 +1,7 @@
 from nbdist.supervisor.deadlock import describe, mixed_up, waits
-from nbdist.supervisor.repair import diverged, merge_layouts
-from nbdist.wire.messages import Layout
+from nbdist.supervisor.repair import merge_layouts
+from nbdist.supervisor.replicas import diverged
+from nbdist.wire.messages import Checksums, Layout
 from nbdist.wire.traffic import ANYONE, GroupSpec, Operation, Snapshot, Traffic
 
 
@@ -68,5 +69,6 @@ def test_only_groups_that_all_surviving_members_made_are_rebuilt():
 
 
 def test_diverged_replicas_are_mended_from_the_majority():
-    (note,) = diverged({0: {"m": b"odd"}, 1: {"m": b"same"}, 2: {"m": b"same"}})
-    assert "nbdist.resync(m, optimizer, src=1)" in note
+    odd, same = (Checksums({"m": b"", "opt": own}) for own in (b"odd", b"same"))
+    (note,) = diverged({0: {"m": odd}, 1: {"m": same}, 2: {"m": same}})
+    assert "of `opt` now differ" in note and note.endswith("nbdist.resync(m, opt, src=1)")

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from nbdist.supervisor import events as on
 from nbdist.supervisor import report
 from nbdist.supervisor.state import Health
-from tests.supervisor.world import PROGRAMS, World
+from tests.supervisor.world import LOOPS, PROGRAMS, World
 
 SIZE = 3
 ranks = st.integers(0, SIZE - 1)
@@ -37,6 +37,24 @@ class Rules(RuleBasedStateMachine):
     @rule(where=some_ranks, code=st.sampled_from(["return", "raise", "ruin", "compute", "native"]))
     def map_item(self, where, code):
         self.world.submit(where, (code,) * SIZE, any_rank=True)
+
+    @rule(code=st.just(("train",) * SIZE) | st.tuples(*[st.sampled_from((*LOOPS, "pass"))] * SIZE))
+    def job(self, code):
+        self.world.submit(self.world.all, code)
+        self.world.wait(0.1)
+
+    @rule(where=some_ranks, code=programs, timeout=timeouts, seconds=st.sampled_from([0, 1]))
+    def look(self, where, code, timeout, seconds):
+        self.world.submit(where, code, timeout=timeout, now=True)
+        self.world.wait(seconds)
+
+    @rule(paused=st.booleans())
+    def pause_or_resume(self, paused):
+        self.world.feed(on.Paused(None, paused))
+
+    @rule(rank=ranks)
+    def one_rank_steps_on(self, rank):
+        self.world.refuel(rank)
 
     @precondition(lambda self: self.world.open_calls())
     @rule(index=st.integers(0, 3), cause=st.sampled_from(on.Cause))
@@ -108,7 +126,7 @@ class Rules(RuleBasedStateMachine):
         for state in world.machine.state.active:
             call = world.calls[state.id]
             if paused & state.working & before.get(state, set()) and not call.order.any_rank:
-                assert "no answer from" in call.status
+                assert "no answer from" in call.status or state.paused
         if world.machine.state.health is Health.STALLED:
             for state in world.machine.state.queue:
                 assert "repair waits for" in "".join(world.calls[state.id].said)
@@ -171,6 +189,37 @@ def test_deaths_at_any_moment_of_a_repair_cost_only_those_ranks(victims, rounds)
     assert world.machine.state.health is Health.READY and world.processes[3] is survivor
     assert set(sum_on_all(world).ranks) == set(victims)
     assert sum_on_all(world) is None
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("look", ["barrier", "raise", "stray"])
+@pytest.mark.parametrize("lead", range(4))
+def test_a_look_finds_all_ranks_at_one_step_and_the_job_goes_on(loop, look, lead):
+    world = World(3)
+    job = world.submit(world.all, (loop,) * 3)
+    world.wait(0.1)
+    for rank in (0, 1, 2, 0, 1, 0, 0)[: 2 * lead]:
+        world.refuel(rank)
+        world.work(rank)
+    world.feed(on.Paused(None, True))
+    call = world.submit(world.all, (look, "barrier", "barrier"), now=True)
+    world.wait(600)
+    assert call.ended and len({process.held.steps for process in world.processes}) == 1
+    world.feed(on.Paused(None, False))
+    world.wait(5)
+    assert job.outcome is None and not any(process.held for process in world.processes)
+
+
+def test_a_pause_does_not_count_towards_the_time_limit():
+    world = World(2)
+    job = world.submit(world.all, ("train",) * 2, timeout=10)
+    world.feed(on.Paused(None, True))
+    world.wait(100)
+    world.feed(on.Paused(None, False))
+    world.wait(5)
+    assert job.outcome is None
+    world.wait(10)
+    assert job.outcome.timed_out
 
 
 def stalled_world():

@@ -21,6 +21,10 @@ from nbdist.wire.traffic import Snapshot, Traffic
 
 # What a rank's code can do. "native" does not hear an interrupt, and "stray" leaves a collective.
 PROGRAMS = ("pass", "return", "raise", "ruin", "compute", "native", "barrier", "stray")
+LOOPS = (
+    "train",
+    "drift",
+)  # They take steps until told to finish, with a collective in each or none.
 
 
 @dataclass
@@ -28,6 +32,9 @@ class Task:
     call: int
     program: str
     begun: bool = False
+    steps: int = 0
+    fuel: int = 0  # The steps that it may take before more time passes.
+    waiting: bool = False
 
 
 @dataclass
@@ -41,6 +48,9 @@ class Process:
     paused: bool = False
     cannot_join: bool = False
     ruined: bool = False
+    hold: m.Hold | None = None
+    held: Task | None = None
+    holds: int = 0
 
 
 @dataclass
@@ -66,6 +76,7 @@ class World:
         self.deaths = 0
         self.spawns_fail = False
         self.warned = set()
+        self._looked = 0
         self._stores = itertools.count(1)
         self._joined = {}  # For each store, the processes that have come to it.
 
@@ -84,9 +95,10 @@ class World:
         return self.calls[number]
 
     def stop(self, ids, cause):
-        spared = cause is not on.Cause.BUTTON and ids is not None
+        spared = ids is not None and (cause is not on.Cause.BUTTON or self.calls[ids[0]].order.now)
+        again = ids is not None and self.calls[ids[0]].stopped  # That also ends a look at it.
         for call in self.open_calls():
-            call.stopped |= not spared or call.order.id in ids
+            call.stopped |= not spared or call.order.id in ids or (again and call.order.now)
         self.feed(on.Stopped(ids, cause))
 
     def fault(self):
@@ -103,6 +115,15 @@ class World:
         match action:
             case do.Wake(at):
                 self.alarm = at
+            case do.Begin(is_look=True):
+                job = self.machine.state.aside
+                held = [p for rank in job.working if (p := self.processes[rank])]
+                assert all(p.held and p.held.call == job.id for p in held)
+                assert (
+                    len({len(p.posted) for p in held if p.store is not None}) <= 1
+                    or self._looked == job.id
+                )
+                self._looked = job.id
             case do.Deliver(number, rank) | do.Run(number, rank):
                 assert self.machine.state.ranks[rank].death is None
                 program = call.programs[rank] if isinstance(action, do.Run) else "deliver"
@@ -161,13 +182,17 @@ class World:
     def _send(self, rank, ask, request):
         if isinstance(request, m.Interrupt):
             call = self.calls[request.stamp]
-            limits = [c for c in self.calls.values() if c.order.timeout and not c.ended]
-            if not call.stopped and not limits:  # Then it is taken for a deadlock.
+            limits = [c for c in self.open_calls() if c.order.timeout and not c.order.now]
+            lost = any(
+                c.deaths or c.error for c in self.machine.state.calls if c.id == call.order.id
+            )
+            if not (call.stopped or limits or call.order.timeout or lost):  # Then it is a deadlock.
                 tasks = [p.main[0][1] for p in self.processes if p and p.main]
                 own = [t.program for t in tasks if isinstance(t, Task) and t.call == request.stamp]
-                assert call.programs[rank] == "barrier" and not {"compute", "native"} & set(own)
+                assert call.programs[rank] in ("barrier", "train")
+                assert not {"compute", "native", "drift"} & set(own)
         if process := self.processes[rank]:
-            on_side = isinstance(request, (m.Probe, m.Pulse, m.Interrupt, m.Abort))
+            on_side = isinstance(request, (m.Probe, m.Pulse, m.Interrupt, m.Abort, m.Hold))
             (process.side if on_side else process.main).append((ask, request))
 
     def pass_on(self, rank):
@@ -195,6 +220,8 @@ class World:
     def wait(self, seconds, lively=True):
         until = self.now + seconds
         while self.now < until:
+            for rank in self.all:
+                self.refuel(rank)
             if lively:
                 self.settle()
             self.now, self.alarm = (
@@ -213,12 +240,20 @@ class World:
             self.warned.discard(rank)
             self.mail[rank].append(on.Died(rank, m.Died(-9)))
 
+    def _tasks(self, rank):
+        process = self.processes[rank]
+        found = [process.held, *(task for _, task in process.main)] if process else []
+        return [task for task in found if isinstance(task, Task)]
+
+    def refuel(self, rank):
+        for task in self._tasks(rank):
+            task.fuel = 2
+
     def finish(self, rank):
         """The rank's long computation is over."""
-        process = self.processes[rank]
-        task = process and process.main and process.main[0][1]
-        if isinstance(task, Task) and task.program in ("compute", "native"):
-            task.program = "pass"
+        for task in self._tasks(rank):
+            if task.program in ("compute", "native", *LOOPS) and not task.waiting:
+                task.program = "pass"
 
     def work(self, rank):
         """One step of each of its threads. Returns whether anything moved."""
@@ -231,11 +266,21 @@ class World:
             value = self._on_side(process, request)
             if ask:
                 self.mail[rank].append(on.Answered(ask, rank, value))
+        if process.held and not process.main and process.interrupted == process.held.call:
+            process.main.append((0, process.held))
+            process.held = None
+        if process.main and isinstance(request := process.main[0][1], m.GoOn):
+            process.main.popleft()
+            if process.held and request.number == process.holds:
+                process.main.appendleft((0, process.held))
+                process.held = None
+            return True
+        steps = sum(task.steps + task.waiting for task in self._tasks(rank))
         if process.main and (events := self._on_main(rank, process, *process.main[0])):
             process.main.popleft()
             self.mail[rank] += events
             moved = True
-        return moved
+        return moved or steps != sum(task.steps + task.waiting for task in self._tasks(rank))
 
     def _traffic(self, process):
         fresh = fresh_traffic(self.size)
@@ -246,6 +291,11 @@ class World:
         match request:
             case m.Interrupt(stamp):
                 process.interrupted = stamp
+            case m.Hold(stamp):
+                process.hold = request
+                tasks = [process.held, *(task for _, task in process.main)]
+                steps = sum(t.steps for t in tasks if isinstance(t, Task) and t.call == stamp)
+                return m.Pace(steps, 0.1, 1.3) if steps else m.Pace()
             case m.Abort():
                 process.store = process.joining = None
             case m.Probe():
@@ -253,7 +303,9 @@ class World:
                 running = isinstance(task, Task) and task.begun
                 return Snapshot(
                     self._traffic(process),
-                    blocked_in="barrier" if running and task.program == "barrier" else None,
+                    blocked_in="barrier"
+                    if running and (task.program == "barrier" or task.waiting)
+                    else None,
                     interrupt_pending=running and process.interrupted == task.call,
                 )
         return None
@@ -295,7 +347,7 @@ class World:
         first, task.begun = not task.begun, True
         if task.program == "deliver":
             return [on.Delivered(task.call, rank, m.Receipt())]
-        blocked = task.program in ("native", "barrier") and not first
+        blocked = (task.program in ("native", "barrier") and not first) or task.waiting
         if process.interrupted == task.call and not blocked:
             return ends(message="", interrupted=True)
         if task.program in ("barrier", "stray") and first and process.store is not None:
@@ -308,12 +360,37 @@ class World:
                 return ends(message=f"mistake {rank}", ruined=task.program == "ruin")
             case "compute" | "native":
                 return None
-            case "barrier" if process.store is None:
+            case "barrier" | "train" if process.store is None:
                 return ends(message="aborted", from_peer=True)
-            case "barrier":
-                place = len(process.posted)
-                peers = [p for p in self.processes if p and p.store == process.store]
-                if len(peers) < self.size or any(len(p.posted) < place for p in peers):
-                    return None
-                assert {p.posted[place - 1] for p in peers} == {task.call}, "a wrong sum"
+            case "barrier" if not self._all_posted(process, task):
+                return None
+            case "train" | "drift":
+                return self._step(rank, process, task)
         return ends()
+
+    def _all_posted(self, process, task):
+        place = len(process.posted)
+        peers = [p for p in self.processes if p and p.store == process.store]
+        if len(peers) < self.size or any(len(p.posted) < place for p in peers):
+            return False
+        assert {p.posted[place - 1] for p in peers} == {task.call}, "a wrong sum"
+        return True
+
+    def _step(self, rank, process, task):
+        if not task.waiting:
+            if not task.fuel:
+                return None
+            task.fuel -= 1
+            if task.program == "train":
+                task.waiting = True
+                process.posted.append(task.call)
+                return None
+        elif not self._all_posted(process, task):
+            return None
+        task.steps, task.waiting = task.steps + 2, False
+        hold = process.hold
+        if hold and hold.stamp == task.call and hold.least is not None and task.steps >= hold.least:
+            process.held, process.holds = task, process.holds + 1
+            held = m.Held(task.call, process.holds, task.steps, self._traffic(process))
+            return [on.Held(rank, held)]
+        return None

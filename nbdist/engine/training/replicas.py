@@ -1,4 +1,4 @@
-"""Makes DDP and FSDP models usable after a step was cut short, and checksums DDP's weights."""
+"""Makes DDP and FSDP models usable after a step was cut short."""
 
 from __future__ import annotations
 
@@ -7,17 +7,12 @@ from types import FrameType
 from typing import Any
 
 import torch
-import xxhash
-from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.engine.groups import heap
 from nbdist.engine.training import wrappers
 from nbdist.engine.training.accumulation import Accumulations
 from nbdist.spmd.where import synchronize_device
-from nbdist.values import kinds
 from nbdist.wire.messages import Accumulation
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def came_in_a_pass(error: BaseException | None) -> bool:
@@ -54,27 +49,3 @@ def reset_models(
                 "weights are intact; build it again from its state dict before training on"
             )
     return notes, accumulated.found
-
-
-def checksums(variables: dict[str, Any]) -> tuple[list[str], dict[str, bytes]]:
-    """One for each variable that is, or wraps, a DDP model over all the ranks, or else a note."""
-    notes, found = [], {}
-    for name, value in variables.items():
-        try:
-            if kinds.is_module(value) and hasattr(value, "_modules"):
-                model = value._modules.get("_orig_mod", value)  # As torch.compile wraps it.
-                replicated = isinstance(model, DistributedDataParallel)
-                if replicated and model.process_group is torch.distributed.group.WORLD:
-                    found[name] = _checksum(model)
-        except Exception as error:
-            notes.append(f"the replicas of `{name}` could not be compared ({error!r})")
-    return notes, found
-
-
-def _checksum(model: DistributedDataParallel) -> bytes:
-    """Sums of the bits, taken on the device: exact, and nothing large is copied."""
-    named = model.module.named_parameters()
-    own = [p.detach() for name, p in named if name not in model.parameters_to_ignore]
-    plain = [p for p in own if type(p) is torch.Tensor and p.element_size() in _INTEGERS]
-    bits = [p.view(_INTEGERS[p.element_size()]) for p in plain]
-    return xxhash.xxh3_64_digest(repr([int(b.sum(dtype=b.dtype)) for b in bits]).encode())

@@ -82,6 +82,11 @@ class Named:
             f for f in met if first[key := id(unwrap(f.value))] is f and key not in layers
         ]
 
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        """Every layer and wrapper of the models, each once."""
+        return list({id(m): m for model in self._models for m in submodules(model)}.values())
+
     def of(self, *kinds: Kind) -> list[Found]:
         return [found for found in self.found if found.kind in kinds]
 
@@ -99,7 +104,7 @@ class Named:
     @functools.cached_property
     def _wrapped(self) -> dict[int, Layout]:
         layouts = {}
-        modules = {id(m): m for model in self._models for m in submodules(model)}.values()
+        modules = self.modules
         for module in modules:
             if isinstance(module, DistributedDataParallel) and _spans_all_ranks(module):
                 for name, parameter in module.module.named_parameters():

@@ -5,13 +5,16 @@ torch has no public way to clear a step that an error cut short.
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.engine.groups import c10d
+from nbdist.engine.training import passes
 
 
 def classes() -> tuple[type, ...]:
@@ -34,6 +37,51 @@ def reset(model: Any) -> None:
         _reset_fsdp2(model)
     else:
         _reset_fsdp1(model)
+
+
+@contextlib.contextmanager
+def undisturbed(model: Any) -> Iterator[None]:
+    """Between two steps. Forward passes with no backward pass leave nothing for the next step."""
+    if issubclass(type(model), DistributedDataParallel):
+        syncs, real = model.require_forward_param_sync, vars(model).get("reducer")
+        model.reducer = lazy = _LazyReducer(real)
+        passes.listeners.append(lazy.prepare)
+        yield
+        passes.listeners.remove(lazy.prepare)
+        model.require_forward_param_sync = syncs
+        if model.reducer is lazy:  # Or else a repair has made a new one.
+            model.reducer = real
+    elif is_fsdp2_root(model):
+        root = model._get_fsdp_state()
+        groups = [group for group in _fsdp2_groups(root) if group.is_sharded]
+        order = list(root._comm_ctx.post_forward_order)
+        yield
+        # After the next step, a part that stayed gathered would still have these weights.
+        for group in groups:
+            group._to_sharded()
+            group._post_forward_indices.clear()
+        root._comm_ctx.post_forward_order[:] = order
+    else:
+        yield
+
+
+class _LazyReducer:
+    """A reducer that is told of a forward pass expects to reduce, even later under `no_sync`."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+        self._outputs: list[Any] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def prepare_for_backward(self, outputs: list[Any]) -> None:
+        self._outputs = outputs
+
+    def prepare(self) -> None:
+        outputs, self._outputs = self._outputs, None
+        if outputs is not None:
+            self._real.prepare_for_backward(outputs)
 
 
 def _reset_ddp(model: Any) -> None:

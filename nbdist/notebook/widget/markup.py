@@ -15,6 +15,7 @@ _ICONS = {
     "starting": "M6 1.5A4.5 4.5 0 1 1 1.5 6",
     "running": "M3 1.8L10 6L3 10.2Z M4.5 4.5V7.5L7 6Z",
     "waiting": "M3.5 2V10M8.5 2V10",
+    "paused": "M1.5 2V10M4.5 2V10M7.5 3L11 6L7.5 9Z",
     "failed": "M6 1.5V7M6 10.3V10.4",
     "dead": "M2 2L10 10M10 2L2 10",
     "stopped": "M2 2H10V10H2Z",

@@ -31,7 +31,7 @@ _SILENT_SECONDS = 2.0  # Until then, a rank that does not answer is shown where 
 _VARIABLES = 6
 _VARIABLES_SECONDS = 5.0  # Listing them takes the GIL from the rank, so it is done less often.
 _UNWEIGHED = m.Holdings(None, None, ())
-_BUSY = (Status.RUNNING, Status.WAITING)
+_BUSY = (Status.RUNNING, Status.WAITING, Status.PAUSED)
 
 Trace = tuple[tuple[float, float | None], ...]  # Each sample's age in seconds, and its value.
 

@@ -43,7 +43,9 @@ class Panel:
         self._working = ""  # What a button is in the middle of.
         self._fault = ""
         self._title = ipywidgets.HTML()
+        self._pause = _button("Pause", self._pause_or_resume, tooltip="Hold the job between steps")
         self._buttons = [
+            self._pause,
             _button("Interrupt", self._interrupt, tooltip="Stop what runs or is queued"),
             _button("Free cache", self._free_cache, tooltip="Give cached memory back"),
             _button("Restart", lambda: self._ask("Restart", "restarting", self._restart)),
@@ -85,6 +87,8 @@ class Panel:
         self._title.value = markup.title(name, f"{status.backend} · {news}")
         for control in self._buttons:
             control.disabled = self._pool.closed or bool(self._working)
+        self._pause.disabled |= not status.has_job
+        self._pause.description = "Resume" if self._pool._control.is_paused else "Pause"
 
     def _lay_out(self, views: Sequence[RankView]) -> None:
         layout = ipywidgets.Layout()  # Shared, since each would be one more message.
@@ -97,6 +101,11 @@ class Panel:
         self._list.children = children
         if len(views) > _ROOMY_RANKS:
             styled(self._box, "dense")
+
+    def _pause_or_resume(self) -> None:
+        pausing = self._pause.description == "Pause"
+        self._pool._control.pause(pausing)
+        self._pause.description = "Resume" if pausing else "Pause"
 
     def _interrupt(self) -> None:
         self._pool._control.interrupt(wait=False)

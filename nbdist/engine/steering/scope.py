@@ -1,0 +1,103 @@
+"""A look's variables: it sees the job's, and rebinds only those that it declares `global`."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nbdist.engine.steering.frames import Scope
+from nbdist.wire import identity
+from nbdist.wire.messages import Cell
+
+_GONE = object()
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What a cell's text says about names."""
+
+    mentioned: frozenset[str] = frozenset()
+    declared: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()  # Outside any loop, so probably not a temporary.
+
+
+def wishes(source: str) -> Wishes:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # Running it reports that.
+        return Wishes()
+    nodes = list(ast.walk(tree))
+    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    mentioned = {node.id for node in nodes if isinstance(node, ast.Name)}
+    return Wishes(frozenset(mentioned), frozenset(declared), frozenset(_assigned(tree)))
+
+
+def _assigned(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+        yield node.id
+    elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        yield node.name
+    elif not isinstance(node, (ast.For, ast.AsyncFor, ast.While, ast.comprehension, ast.withitem)):
+        for child in ast.iter_child_nodes(node):
+            yield from _assigned(child)
+
+
+class LookScope:
+    """Functions find their globals in the rank's one namespace, so a look borrows that."""
+
+    def __init__(self, namespace: Scope, tell: Callable[[str], None]) -> None:
+        self._namespace = namespace
+        self._tell = tell
+        self._made: dict[str, Any] = {}  # Marks of what looks at this job made, which is not its.
+
+    def new_job(self) -> None:
+        self._made = {}
+
+    @contextlib.contextmanager
+    def borrowed(self, cell: Cell | None, functions: Iterable[Scope]) -> Iterator[None]:
+        """`functions` are the locals of the job's frames, outermost first."""
+        namespace, asked = self._namespace, None if cell is None else wishes(cell.source)
+        # Only the locals that a cell names, so that no other hides a global from its helpers.
+        homes = {n: s for s in functions for n in s if asked is None or n in asked.mentioned}
+        own = {n for n, mark in self._made.items() if identity.is_marked(namespace.get(n), mark)}
+        before = dict(namespace)
+        namespace.update({name: scope[name] for name, scope in homes.items()})
+        shown = dict(namespace)
+        try:
+            yield
+        finally:
+            refused = []
+            for name in sorted(_changed(shown, namespace), key=str):
+                is_jobs = name in homes or name in vars(builtins) or name in before.keys() - own
+                if not is_jobs:
+                    self._made[name] = identity.mark(namespace.get(name))
+                elif asked is not None and name not in asked.declared:
+                    refused += [name] * (name in asked.assigned)
+                    _bind(namespace, name, before.get(name, _GONE))
+                elif name in homes and name in namespace:
+                    homes[name][name] = namespace[name]
+            for name in homes:
+                _bind(namespace, name, before.get(name, _GONE))
+            if refused:
+                names = ", ".join(f"`{name}`" for name in refused)
+                self._tell(
+                    f"the job keeps its own {names}. To rebind the job's, start the cell with: "
+                    f"global {', '.join(refused)}"
+                )
+
+
+def _changed(before: Scope, after: Scope) -> set[str]:
+    return {
+        n for n in before.keys() | after.keys() if before.get(n, _GONE) is not after.get(n, _GONE)
+    }
+
+
+def _bind(namespace: Scope, name: str, value: Any) -> None:
+    if value is _GONE:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value
