@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from types import TracebackType
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+_STDLIB = sysconfig.get_path("stdlib")
 _PLUMBING = (
     PACKAGE_FOLDER,
     os.path.join("", "IPython", "core", ""),
@@ -22,7 +23,7 @@ def is_plumbing(filename: str) -> bool:
 
 
 def is_library(filename: str) -> bool:
-    return "-packages" + os.sep in filename or filename.startswith(sysconfig.get_path("stdlib"))
+    return "-packages" + os.sep in filename or filename.startswith((_STDLIB, "<frozen "))
 
 
 def render(error: BaseException, tb: TracebackType | None) -> list[str]:

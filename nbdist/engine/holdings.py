@@ -1,4 +1,4 @@
-"""What a rank holds in memory, and giving some back.
+"""What a rank's allocators hold, and giving some back.
 
 The side thread must never wait for the GPU: behind a stuck collective, only it can end the wait.
 """
@@ -13,20 +13,33 @@ from typing import Any
 
 import torch
 
-from nbdist.values import kinds
-from nbdist.wire.messages import Holdings, Variable
+from nbdist.wire.messages import Holdings
 
 
-def weigh(variables: dict[str, Any], device: torch.device, largest: int) -> Holdings:
-    cupy = sys.modules.get("cupy") if device.type == "cuda" else None
-    cupy_bytes = None
-    if cupy is not None and hasattr(cupy, "get_default_memory_pool"):
-        cupy_bytes = cupy.get_default_memory_pool().used_bytes()
-    found = [_describe(name, value) for name, value in variables.items()] if largest else []
-    sized = sorted(filter(None, found), key=lambda variable: -variable.size)
+def weigh(device: torch.device) -> Holdings:
     readable = device.type == "cuda" and not _allocator_is_locked()
-    torch_bytes = torch.cuda.memory_allocated(device) if readable else None
-    return Holdings(torch_bytes, cupy_bytes, tuple(sized[:largest]))
+    pool = _cupy_pool(device)
+    return Holdings(
+        torch.cuda.memory_allocated(device) if readable else None,
+        None if pool is None else pool.used_bytes(),
+    )
+
+
+def allocated_and_reserved(device: torch.device) -> tuple[int | None, int | None]:
+    """By torch and CuPy together."""
+    if device.type != "cuda" or _allocator_is_locked():
+        return None, None
+    counters, pool = torch.cuda.memory_stats(device), _cupy_pool(device)
+    used, total = (0, 0) if pool is None else (pool.used_bytes(), pool.total_bytes())
+    return (
+        counters.get("allocated_bytes.all.current", 0) + used,
+        counters.get("reserved_bytes.all.current", 0) + total,
+    )
+
+
+def _cupy_pool(device: torch.device) -> Any:
+    get = getattr(sys.modules.get("cupy"), "get_default_memory_pool", None)
+    return get() if get and device.type == "cuda" else None
 
 
 def _allocator_is_locked() -> bool:
@@ -68,32 +81,3 @@ def free_cache(device: torch.device) -> None:
             torch.cuda.empty_cache()
             if cupy := sys.modules.get("cupy"):
                 cupy.get_default_memory_pool().free_all_blocks()
-
-
-def _describe(name: str, value: Any) -> Variable | None:
-    try:
-        arrays = _arrays(value)
-        if not arrays:
-            return None
-        first = arrays[0]
-        shape = tuple(value.shape) if first is value else None
-        place = f"cuda:{first.device.id}" if kinds.is_cupy_array(first) else None
-        place = place or str(getattr(first, "device", "cpu"))
-        size = sum(getattr(array, "_local_tensor", array).nbytes for array in arrays)
-        dtype = str(first.dtype).removeprefix("torch.")
-        return Variable(name, type(value).__name__, shape, dtype, place, size)
-    except (RuntimeError, ValueError):  # The main thread is changing it, or it has no plain size.
-        return None
-
-
-def _arrays(value: Any) -> list[Any]:
-    if kinds.is_module(value):
-        items = [*value.parameters(), *value.buffers()]
-    elif kinds.is_optimizer(value):
-        items = [item for state in value.state.values() for item in state.values()]
-        items.reverse()  # Step counters come first, and say nothing of the dtype or device.
-    elif type(value) in (list, tuple) or issubclass(type(value), dict):
-        items = list(value.values() if isinstance(value, dict) else value)[:10_000]
-    else:
-        items = [value]
-    return [i for i in items if kinds.is_tensor(i) or kinds.is_ndarray(i) or kinds.is_cupy_array(i)]

@@ -9,6 +9,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +18,12 @@ import torch
 from nbdist.devices.selection import check_placement, seen_by_rank
 from nbdist.engine import holdings, items, profiling, stack, tasks
 from nbdist.engine.adapters import process_group
+from nbdist.engine.aside import aside
 from nbdist.engine.groups import graphs
 from nbdist.engine.groups.membership import Groups
 from nbdist.engine.ipengine import Engine
 from nbdist.engine.mailroom import Mailroom
+from nbdist.engine.memory import census
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.names.receiver import Receiver
@@ -40,6 +43,7 @@ from nbdist.spmd.where import use_own_device
 from nbdist.wire import arrays
 from nbdist.wire import messages as m
 from nbdist.wire.launch import RankSpec
+from nbdist.wire.memory import TakeCensus
 from nbdist.wire.traffic import Snapshot, Traffic
 
 
@@ -68,9 +72,10 @@ class Rank:
         self._modules = UserModules()
         self._mail = Mailroom()
         self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
+        on_main = asyncio.get_running_loop().call_soon_threadsafe
         self._runner = Runner(shell, device, self._interrupts, self.uplink, self._mail)
         self._switch = Switch(spec, device, self._groups, lambda n: self.uplink.send(m.Note(n)))
-        self._cache = holdings.Cache(device, asyncio.get_running_loop().call_soon_threadsafe)
+        self._cache = holdings.Cache(device, on_main)
         self._hold = Hold(
             shell.user_ns, self._interrupts, self.uplink.send, engine.next_request, self._at_rest
         )
@@ -93,11 +98,16 @@ class Rank:
 
     def _answer(self, data: bytes, handle: Callable[[Any], Any], in_order: bool) -> None:
         ask, request = pickle.loads(data)
+        self._reply(ask, lambda: handle(request), in_order)
+
+    def _reply(self, ask: int, answer: Callable[[], Any], in_order: bool) -> None:
         try:
-            reply = m.Reply(ask, handle(request))
+            reply = m.Reply(ask, answer())
         except BaseException:  # The notebook must hear of it, or it would wait for ever.
             reply = m.Reply(ask, error=traceback.format_exc())
-        if ask:
+        if isinstance(reply.value, Future):
+            reply.value.add_done_callback(lambda later: self._reply(ask, later.result, in_order))
+        elif ask:
             self.uplink.send(reply, in_order=in_order)
 
     def _main(self, request: m.Request[Any]) -> Any:
@@ -154,8 +164,10 @@ class Rank:
                 return self._guard.abort(self._groups.abort)
             case m.Answer(text):
                 return self._prompts.answers.put(text)
-            case m.Weigh(largest):
-                return holdings.weigh(self._variables(), self._device, largest)
+            case m.Weigh():
+                return holdings.weigh(self._device)
+            case TakeCensus():
+                return aside(census.take, self._variables, self._device)
             case m.FreeCache():
                 return self._cache.free_soon()
             case m.ListNames():

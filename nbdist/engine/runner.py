@@ -16,6 +16,7 @@ from nbdist.engine import failures, holdings, tasks
 from nbdist.engine.cells import run_cell
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.mailroom import Mailroom
+from nbdist.engine.memory import census
 from nbdist.engine.training import cuts
 from nbdist.engine.uplink import Uplink
 from nbdist.errors import TransferError
@@ -55,11 +56,14 @@ class Runner:
                         stream.flush()
         except BaseException as error:  # sys.exit() too is an ordinary error.
             self._interrupts.end()
+            holders = census.explain(error, self._shell.user_ns, self._device)
             if not request.keeps_failure:
                 tasks.last_failure = error
                 cuts.clear_after(error, self._shell.user_ns)
             missing = getattr(error, "name", None) if isinstance(error, NameError) else None
             failure = failures.describe(error, self._device, why_missing(missing or ""))
+            if holders:
+                failure = replace(failure, message=f"{failure.message.rstrip()}\n{holders}")
             return Done(Traffic(), failure=failure)
 
     def drop_failure(self) -> None:

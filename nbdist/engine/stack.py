@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from nbdist.errors import is_plumbing
+from nbdist.errors import is_library, is_plumbing
 from nbdist.wire.traffic import NEW_GROUP, Frame, Operation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -32,12 +32,18 @@ def main_thread_frames() -> list[FrameType]:
     """The frames of the running cell or function, outermost first. Empty when idle."""
     frames = []
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is sys._getframe():  # A frame that held itself would keep the others' tensors alive.
+        frame = sys._getframe(1)
     while frame is not None:
         frames.append(frame)
         if frame.f_code.co_name == "_as_user_code":
             return frames[::-1]
         frame = frame.f_back
     return []
+
+
+def is_users(filename: str) -> bool:
+    return not is_plumbing(filename) and not is_library(filename)
 
 
 def visible(frames: list[FrameType]) -> tuple[Frame, ...]:

@@ -110,6 +110,7 @@ class Commands:
             %nbdist resume          let it go on
             %nbdist status          a plain table of the ranks
             %nbdist stacks          where each rank is now
+            %nbdist memory          what holds each rank's memory, by variable
             %nbdist debug [RANK]    post-mortem debugger on the last failure
             %nbdist auto on|off     run every cell on the pool; %%local keeps one in the notebook
             %nbdist doctor          versions, devices, and why one is unusable
@@ -179,6 +180,12 @@ class Commands:
         from nbdist.notebook.reports import stacks
 
         print(stacks(self._session.require()))
+
+    def memory(self) -> None:
+        from nbdist.notebook.memory import render
+
+        pool = self._session.require()
+        display(render(pool.memory(), pool.number_of_devices), raw=True)
 
     def debug(self, rank: str | None = None) -> None:
         from nbdist.devices.selection import parse_ranks

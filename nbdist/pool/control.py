@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nbdist.cluster import loop
@@ -10,12 +10,14 @@ from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.polling import Poller
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
+from nbdist.pool import memory
 from nbdist.supervisor.call import Call
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Cause
 from nbdist.supervisor.state import Phase, Status
 from nbdist.supervisor.supervisor import Supervisor
 from nbdist.wire import messages as m
+from nbdist.wire.memory import Census, TakeCensus
 from nbdist.wire.traffic import Snapshot
 
 _ANSWER_SECONDS = 0.3
@@ -120,15 +122,19 @@ class Control:
         answers = loop.schedule(self._poller.ranks(requests, seconds)).result()
         return {name for names in answers.values() for name in names}
 
+    def memory(self, ranks: Iterable[int]) -> list[memory.Row]:
+        return loop.schedule(memory.gather(self._cluster, ranks)).result()
+
     async def snapshots(
         self, ranks: Iterable[int], seconds: float = _ANSWER_SECONDS
     ) -> dict[int, Snapshot]:
         return await self._poller.ranks(dict.fromkeys(ranks, m.Probe()), seconds)
 
-    async def holdings(self, largest: Mapping[int, int]) -> dict[int, m.Holdings]:
-        """`largest` says how many variables each rank should list."""
-        requests = {rank: m.Weigh(count) for rank, count in largest.items()}
-        return await self._poller.ranks(requests, _ANSWER_SECONDS)
+    async def holdings(self, ranks: Iterable[int]) -> dict[int, m.Holdings]:
+        return await self._poller.ranks(dict.fromkeys(ranks, m.Weigh()), _ANSWER_SECONDS)
+
+    async def censuses(self, ranks: Iterable[int]) -> dict[int, Census]:
+        return await self._poller.ranks(dict.fromkeys(ranks, TakeCensus()), _ANSWER_SECONDS)
 
     async def readings(self) -> dict[int, Reading]:
         by_host = await self._poller.keepers(m.Sample(), _ANSWER_SECONDS)

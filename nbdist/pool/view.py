@@ -20,6 +20,7 @@ from nbdist.errors import SpecError
 from nbdist.pool.dispatch import Dispatcher
 from nbdist.pool.job import Job
 from nbdist.pool.mapping import Map
+from nbdist.pool.memory import Row
 from nbdist.supervisor.call import Call
 from nbdist.values.durations import to_seconds
 from nbdist.values.per_rank import PerRank
@@ -71,6 +72,10 @@ class View:
             self._solo if solo is None else solo,
             self._now if now is None else now,
         )
+
+    def memory(self) -> list[Row]:
+        """What holds each rank's memory, as rows that add up to each device's total."""
+        return self._control.memory(self._ranks)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerRank[Any]:
         """Call `fn(local_rank, *args, **kwargs)` on each rank, and return the results."""

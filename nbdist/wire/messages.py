@@ -102,20 +102,9 @@ class Settled:
 
 
 @dataclass(frozen=True)
-class Variable:
-    name: str
-    kind: str
-    shape: tuple[int, ...] | None
-    dtype: str
-    device: str
-    size: int
-
-
-@dataclass(frozen=True)
 class Holdings:
     torch_bytes: int | None
     cupy_bytes: int | None
-    variables: tuple[Variable, ...]
 
 
 # To a rank's main thread, one at a time
@@ -263,7 +252,7 @@ class Pulse(Request[None]):
 
 @dataclass(frozen=True)
 class Weigh(Request[Holdings]):
-    variables: int = 0  # How many of the largest to list.
+    """Reads the allocators' counters."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from nbdist.devices.readings import Reading
 from nbdist.notebook.widget import markup, wording
 from nbdist.notebook.widget.frame import PlainTable
 from nbdist.notebook.widget.monitor import RankView
-from nbdist.wire.messages import Holdings, Variable
+from nbdist.wire.memory import Holder, Part
+from nbdist.wire.messages import Holdings
 from nbdist.wire.traffic import Frame
 
 GIB = 1 << 30
@@ -27,7 +28,7 @@ def test_a_row_says_what_the_rank_and_its_card_are_doing():
         line=Frame("<cell>", 14, "<module>", "loss.backward()"),
         line_seconds=72.5,
         reading=Reading(97.0, 40 * GIB, 80 * GIB, 64.0, 512.0),
-        holdings=Holdings(38 * GIB, 5 << 20, ()),
+        holdings=Holdings(38 * GIB, 5 << 20),
     )
     assert text_of(markup.row(view)) == (
         "3 H100 GPU 1 · 64 °C · 512 W waiting in all_reduce line 14 for 1m 12s loss.backward() "
@@ -62,7 +63,7 @@ def test_nothing_from_a_rank_or_a_device_becomes_markup():
         stack=(frame,),
         line=frame,
         last_output=evil,
-        variables=(Variable(evil, evil, (1,), evil, evil, 4),),
+        holders=(Holder(evil, evil, evil, evil, {Part.TENSORS: 4}),),
     )
     table = PlainTable(wording.table([view]))._repr_html_()
     for html in (markup.row(view), markup.details(view), markup.host_heading(evil, True), table):

@@ -10,6 +10,7 @@ from nbdist.notebook.widget import wording
 from nbdist.notebook.widget.monitor import HISTORY_SECONDS, RankView, Trace
 
 _STACK_FRAMES = 12
+_VARIABLES = 6
 # A shape for each state, so that none is told by its colour alone.
 _ICONS = {
     "starting": "M6 1.5A4.5 4.5 0 1 1 1.5 6",
@@ -87,18 +88,11 @@ def details(view: RankView) -> Html:
     stack = [tag("pre", "", tag("span", "muted", wording.place(f)), "\n  ", f.text) for f in frames]
     output = wording.last_lines(view.last_output)
     variables = [
-        [
-            variable.name,
-            variable.kind,
-            "" if variable.shape is None else str(variable.shape),
-            variable.dtype,
-            variable.device,
-            wording.size(variable.size),
-        ]
-        for variable in view.variables or ()
+        [x.label.replace("`", ""), x.kind, x.contents, x.device, wording.size(x.size)]
+        for x in (view.holders or ())[:_VARIABLES]
     ]
-    listed = table([["name", "type", "shape", "dtype", "device", "size"], *variables])
-    unlisted = "No answer yet." if view.variables is None else "No tensors, arrays or models."
+    listed = table([["name", "type", "holds", "device", "size"], *variables])
+    unlisted = "No answer yet." if view.holders is None else "No tensors, arrays or models."
     facts = [view.device.name, wording.heat(view)]
     if view.device.is_gpu:
         own = f"pid {view.pid} holds {wording.size(view.reading.process_memory)}"

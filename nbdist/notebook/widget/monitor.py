@@ -20,6 +20,7 @@ from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.places import users_frame
 from nbdist.supervisor.state import Status
 from nbdist.wire import messages as m
+from nbdist.wire.memory import Census, Holder
 from nbdist.wire.traffic import Frame, Snapshot
 
 if TYPE_CHECKING:
@@ -28,9 +29,9 @@ if TYPE_CHECKING:
 HISTORY_SECONDS = 60
 PERIOD_SECONDS = 0.8
 _SILENT_SECONDS = 2.0  # Until then, a rank that does not answer is shown where it last was.
-_VARIABLES = 6
-_VARIABLES_SECONDS = 5.0  # Listing them takes the GIL from the rank, so it is done less often.
-_UNWEIGHED = m.Holdings(None, None, ())
+_CENSUS_SECONDS = 5.0
+_CENSUS_SHARE = 0.01  # A census takes the GIL from the rank, so a slow one is taken less often.
+_UNWEIGHED = m.Holdings(None, None)
 _BUSY = (Status.RUNNING, Status.WAITING, Status.PAUSED)
 
 Trace = tuple[tuple[float, float | None], ...]  # Each sample's age in seconds, and its value.
@@ -54,7 +55,7 @@ class RankView:
     use: Trace = ()
     memory: Trace = ()
     holdings: m.Holdings = _UNWEIGHED
-    variables: tuple[m.Variable, ...] | None = None  # None until the rank has listed them.
+    holders: tuple[Holder, ...] | None = None  # None until the rank has listed them.
     last_output: str = ""
 
 
@@ -108,7 +109,7 @@ class Monitor:
         self._pool = pool
         self._control: Control | None = None
         self._histories: dict[int, History] = {}
-        self._listings: dict[tuple[int, int], tuple[float, m.Holdings]] = {}  # By rank and pid.
+        self._listings: dict[tuple[int, int], tuple[float, Census]] = {}  # By rank and pid.
         self._task: asyncio.Task[None] | None = None
 
     def start(self, on_sample: Callable[[list[RankView]], None]) -> None:
@@ -132,11 +133,10 @@ class Monitor:
         before = control.status()
         if before.broken:
             return [self._view(rank) for rank in before.ranks]
-        largest = {x.rank: 0 for x in before.ranks if x.device.is_gpu}
-        largest |= {x.rank: _VARIABLES for x in before.ranks if self._is_due_a_listing(x)}
-        readings, holdings, seen = await asyncio.gather(
+        readings, holdings, censuses, seen = await asyncio.gather(
             control.readings(),
-            control.holdings(largest),
+            control.holdings(x.rank for x in before.ranks if x.device.is_gpu),
+            control.censuses(x.rank for x in before.ranks if self._is_due_a_listing(x)),
             control.snapshots(x.rank for x in before.ranks if x.status in _BUSY),
         )
         now, ranks = time.monotonic(), control.status().ranks
@@ -144,15 +144,15 @@ class Monitor:
         views = []
         for status in ranks:
             rank = status.rank
-            if rank in holdings and largest[rank]:
-                self._listings[rank, status.pid] = now, holdings[rank]
+            if rank in censuses:
+                self._listings[rank, status.pid] = now, censuses[rank]
             listing = self._listings.get((rank, status.pid))
             view = replace(
                 self._view(status),
                 collective=status.wait.operation if status.wait else "",
                 reading=readings.get(rank, Reading()),
                 holdings=holdings.get(rank, _UNWEIGHED),
-                variables=listing[1].variables if listing else None,
+                holders=listing[1].holders if listing else None,
             )
             history = self._histories.setdefault(rank, History())
             views.append(history.extend(view, now, seen.get(rank), awaited=rank in awaited))
@@ -160,7 +160,10 @@ class Monitor:
 
     def _is_due_a_listing(self, status: RankStatus) -> bool:
         listing = self._listings.get((status.rank, status.pid))
-        return listing is None or time.monotonic() - listing[0] > _VARIABLES_SECONDS
+        if listing is None:
+            return True
+        taken, census = listing
+        return time.monotonic() - taken > max(_CENSUS_SECONDS, census.cpu_seconds / _CENSUS_SHARE)
 
     def _view(self, status: RankStatus) -> RankView:
         return RankView(

@@ -10,19 +10,16 @@ from collections.abc import Sequence
 from nbdist.devices.device import Device
 from nbdist.notebook.widget.monitor import RankView
 from nbdist.supervisor.places import cell_name
+from nbdist.wire.memory import in_units
 from nbdist.wire.traffic import Frame
 
 UNAVAILABLE = "n/a"
 NEARLY_FULL = 0.9
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def size(count: int | None) -> str:
-    if count is None:
-        return UNAVAILABLE
-    power = min(max(count.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{count / 1024**power:.{1 if power >= 3 else 0}f} {_UNITS[power]}"
+    return UNAVAILABLE if count is None else in_units(count)
 
 
 def measure(value: float | None, unit: str) -> str:

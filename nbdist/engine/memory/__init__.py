@@ -1,0 +1,1 @@
+"""Finds which of a rank's variables hold its memory."""

@@ -1,0 +1,50 @@
+"""Reads the local variables of a function that another thread is running, and changes nothing.
+
+Before Python 3.13, `f_locals` will not do. It leaves a copy on the frame, which keeps the values
+alive, and which overwrites what a debugger or a held job has put there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import inspect
+import sys
+from collections.abc import Callable
+from types import CellType, FrameType
+from typing import Any
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:  # A cell's or a module's are its globals.
+        return {}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    cells = (*code.co_cellvars, *code.co_freevars)
+    names = [*code.co_varnames, *cells]
+    if sys.version_info >= (3, 11):  # An argument that is also a cell has one slot.
+        names = list(dict.fromkeys(names))
+    read, found = _reader(frame, names), {}
+    for index, name in enumerate(names):
+        with contextlib.suppress(ValueError, NameError):  # It is not bound.
+            value = read(index)
+            is_cell = name in cells and type(value) is CellType
+            found[name] = value.cell_contents if is_cell else value
+    return found
+
+
+def _reader(frame: FrameType, names: list[str]) -> Callable[[int], Any]:
+    """Each read is one call into C, so the frame cannot change under it."""
+    if sys.version_info >= (3, 12):
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object)
+        get = signature(("PyFrame_GetVar", ctypes.pythonapi))
+        return lambda index: get(frame, names[index])
+    if sys.version_info >= (3, 11):  # The frame points to nine words, and then the slots.
+        pointer = id(frame) + object.__basicsize__ + _WORD
+        slots = ctypes.POINTER(ctypes.py_object).from_address(pointer)
+        return lambda index: slots[9 + index]
+    first = id(frame) + FrameType.__basicsize__ - _WORD
+    return lambda index: ctypes.py_object.from_address(first + index * _WORD).value
