@@ -38,6 +38,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.diagnosis
 
 bench-faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults

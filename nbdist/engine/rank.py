@@ -32,6 +32,7 @@ from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
 from nbdist.engine.solo.switch import Switch
 from nbdist.engine.steering.hold import Hold
+from nbdist.engine.tracing.tracer import Tracer
 from nbdist.engine.training import checksums, replicas
 from nbdist.engine.training.accumulation import Accumulations
 from nbdist.engine.training.gate import Gate
@@ -44,6 +45,7 @@ from nbdist.wire import arrays
 from nbdist.wire import messages as m
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.memory import TakeCensus
+from nbdist.wire.traces import ReadClock, TakeTrace
 from nbdist.wire.traffic import Snapshot, Traffic
 
 
@@ -73,8 +75,11 @@ class Rank:
         self._mail = Mailroom()
         self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
         on_main = asyncio.get_running_loop().call_soon_threadsafe
-        self._runner = Runner(shell, device, self._interrupts, self.uplink, self._mail)
         self._switch = Switch(spec, device, self._groups, lambda n: self.uplink.send(m.Note(n)))
+        self._tracer = Tracer(spec.rank, device, self._interrupts, on_main)
+        self._runner = Runner(
+            shell, device, self._interrupts, self.uplink, self._mail, self._tracer
+        )
         self._cache = holdings.Cache(device, on_main)
         self._hold = Hold(
             shell.user_ns, self._interrupts, self.uplink.send, engine.next_request, self._at_rest
@@ -168,6 +173,10 @@ class Rank:
                 return holdings.weigh(self._device)
             case TakeCensus():
                 return aside(census.take, self._variables, self._device)
+            case ReadClock():
+                return time.time()
+            case TakeTrace():
+                return self._tracer.take(request)
             case m.FreeCache():
                 return self._cache.free_soon()
             case m.ListNames():

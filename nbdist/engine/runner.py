@@ -17,6 +17,7 @@ from nbdist.engine.cells import run_cell
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.memory import census
+from nbdist.engine.tracing.tracer import Tracer
 from nbdist.engine.training import cuts
 from nbdist.engine.uplink import Uplink
 from nbdist.errors import TransferError
@@ -33,6 +34,7 @@ class Runner:
         interrupts: Interrupts,
         uplink: Uplink,
         mail: Mailroom,
+        tracer: Tracer,
     ) -> None:
         self._shell = shell
         self._device = device
@@ -40,14 +42,19 @@ class Runner:
         self._interrupts = interrupts
         self._uplink = uplink
         self._mail = mail
+        self._tracer = tracer
 
     def run(self, request: Run, why_missing: Callable[[str], str]) -> Done:
         if not request.keeps_failure:
             self.drop_failure()
         try:
             try:
-                self._interrupts.begin(request.stamp)
-                return self._as_user_code(request)
+                with self._tracer.during(request.cell.trace if request.cell else ""):
+                    try:
+                        self._interrupts.begin(request.stamp)
+                        return self._as_user_code(request)
+                    finally:
+                        self._interrupts.end()
             finally:
                 self._interrupts.end()
                 sys.settrace(None)  # A debugger must not step on into nbdist.

@@ -16,6 +16,7 @@ from nbdist.names.reads import Usage, analyse
 from nbdist.notebook import profiles
 from nbdist.notebook.flags import suggestion
 from nbdist.notebook.session import Session
+from nbdist.notebook.traces.report import Tracing
 from nbdist.pool.current import current_pool
 from nbdist.pool.device_pool import DevicePool
 from nbdist.pool.request import PoolRequest
@@ -36,7 +37,8 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
     _check_names(options, shell.user_ns)
     profiles.check(options)
     cell, usage = _prepare(shell, text, first_line)
-    cell = replace(cell, profile=options.profile)
+    tracing = None if options.trace is None else Tracing(options.trace)
+    cell = replace(cell, profile=options.profile, trace=tracing.key if tracing else "")
     pool = _pool(session, options)
     ranks, show = _ranks(options, pool.number_of_devices)
     dispatcher = pool._dispatcher
@@ -66,13 +68,18 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
             pool._names.bound_by_out(options.out)
         return result if wanted else None
 
+    def show_trace() -> None:
+        if tracing and call.outcome.done():
+            tracing.show_call(pool._control, call.outcome.result())
+
     if options.background:
-        return dispatcher.submit(call, finish)
+        return dispatcher.submit(call, finish, after=show_trace)
     try:
         result = finish(dispatcher.run(call))
     finally:  # A cell that was stopped for being slow is the one whose profile is wanted.
         if profile := profiles.report(call.results, options):
             print(profile)
+        show_trace()
     return None if options.out else result
 
 

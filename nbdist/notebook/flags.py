@@ -140,6 +140,7 @@ def cell_parser() -> Parser:
     parser.add_argument("--background", action="store_true")
     parser.add_argument("--now", action="store_true")
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--trace", nargs="?", const="")
     parser.add_argument("-s", action="append", default=[])
     parser.add_argument("-l", action="append", default=[])
     parser.add_argument("-D")

@@ -60,6 +60,7 @@ def prun_magic(
         --background       keep the notebook free; the cell's value is a nbdist.Job
         --now              run between two steps of the running job, which then goes on
         --profile          profile each rank and show one table; takes -s, -l, -D, -T and -q
+        --trace [FILE]     say why it is slow, with a timeline; FILE gets a Chrome trace
 
         %config Nbdist lists the defaults that can be set.
 

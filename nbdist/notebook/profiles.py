@@ -42,6 +42,8 @@ def check(options: Namespace) -> None:
     """Before the cell runs, so that a typo does not cost its profile."""
     if not options.profile and (options.s or options.l or options.D or options.T or options.q):
         raise SpecError("-s, -l, -D, -T and -q are the profiler's flags; add --profile")
+    if options.profile and options.trace is not None:
+        raise SpecError("--profile would distort what --trace measures; use one at a time")
     for key in options.s:
         if key not in pstats.Stats().get_sort_arg_defs():
             hint = suggestion(key, pstats.Stats.sort_arg_dict_default)

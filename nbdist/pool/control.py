@@ -10,7 +10,7 @@ from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.polling import Poller
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
-from nbdist.pool import memory
+from nbdist.pool import memory, traces
 from nbdist.supervisor.call import Call
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Cause
@@ -18,6 +18,7 @@ from nbdist.supervisor.state import Phase, Status
 from nbdist.supervisor.supervisor import Supervisor
 from nbdist.wire import messages as m
 from nbdist.wire.memory import Census, TakeCensus
+from nbdist.wire.traces import RankTrace, TakeTrace
 from nbdist.wire.traffic import Snapshot
 
 _ANSWER_SECONDS = 0.3
@@ -124,6 +125,13 @@ class Control:
 
     def memory(self, ranks: Iterable[int]) -> list[memory.Row]:
         return loop.schedule(memory.gather(self._cluster, ranks)).result()
+
+    def traces(
+        self, key: str, ranks: Iterable[int], zero: float, *, with_events: bool
+    ) -> dict[int, RankTrace | str | None]:
+        """Their times count from `zero` on this machine's clock. Text says why one is missing."""
+        request = TakeTrace(key, zero, with_events)
+        return loop.schedule(traces.gather(self._cluster, ranks, request)).result()
 
     async def snapshots(
         self, ranks: Iterable[int], seconds: float = _ANSWER_SECONDS

@@ -199,8 +199,13 @@ class Dispatcher:
             call.console.close()
 
     def submit(
-        self, call: Call, finish: Callable[[PerRank[Any]], Any] = lambda values: values
+        self,
+        call: Call,
+        finish: Callable[[PerRank[Any]], Any] = lambda values: values,
+        after: Callable[[], None] = lambda: None,
     ) -> Job:
+        """`after` runs however the call ends, before the job does."""
+
         def wait() -> Any:
             try:
                 return finish(self.result(call, self.wait(call, prompts=False)))
@@ -210,6 +215,7 @@ class Dispatcher:
                 raise
             finally:
                 call.console.close()
+                after()
 
         def drop_if_cancelled(_: object) -> None:
             if job.cancelled():

@@ -152,6 +152,7 @@ class Cell:
     sure_writes: frozenset[str] = frozenset()
     futures: int = 0  # The compiler's flags for the notebook's `from __future__` imports.
     profile: bool = False
+    trace: str = ""  # The key that its trace is taken by.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""`--trace` on a rank: when to record, recording, and reducing what was recorded."""

@@ -1,0 +1,69 @@
+"""`--trace` on a GPU. Other work on the card would change the verdicts."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.sharing import sharing_a_gpu
+from tests.kernel import Kernel
+from tests.tracing.on_a_gpu import CASES, SETUP
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """By their number of ranks."""
+    made = {}
+    for count in (1, 2):
+        folder = tmp_path_factory.mktemp("trace")
+        made[count] = Kernel(folder, sharing_a_gpu(folder))
+        made[count].start(f"import sys\nsys.path.append({str(Path(__file__).parents[2])!r})")
+        made[count].start(f"%nbdist start --gpus {'0,' * count} --backend nccl")
+    for kernel in made.values():
+        kernel.run(SETUP)
+    yield made
+    for kernel in made.values():
+        kernel.close()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_planted_cause_gets_its_verdict(kernels, name):
+    count, code, verdict = CASES[name]
+    if folder := os.environ.get("NBDIST_RECORD_TRACES"):
+        path = f"f'{Path(folder).absolute()}/{name}-{{rank}}.json.gz'"
+        kernels[count].ranks(f"from tests.tracing.on_a_gpu import record_to\nrecord_to({path})")
+    cell = kernels[count].run(f"%%prun --trace trace.json\n{code}")
+    print(cell.text)
+    assert re.search(verdict, cell.displayed) and not cell.stderr
+    events = json.loads((kernels[count].folder / "trace.json").read_text())["traceEvents"]
+    kernel_pids = {event["pid"] for event in events if event.get("cat") == "kernel"}
+    assert len(kernel_pids) == count
+
+
+def test_a_long_loop_is_recorded_in_part(kernels):
+    cell = kernels[2].run("%%prun --trace\nbuild(2, 256)\nfor _ in range(100): step(8)\nNone")
+    assert "Recorded steps 4 to " in cell.displayed and "to 100" not in cell.displayed
+
+
+def test_a_collective_that_is_stuck_still_ends_and_is_shown(kernels):
+    code = "%%prun --trace\nx = torch.ones(1, device=device)\nif rank: dist.all_reduce(x); x.item()"
+    cell = kernels[2].run(code, "DeadlockError")
+    print(cell.text)
+    assert "wait for one another" in cell.displayed
+    assert kernels[2].ranks("x.fill_(1); dist.all_reduce(x)\nx.item()") == [2, 2]
+
+
+def test_a_window_closes_beside_a_collective_that_waits_for_this_rank(kernels):
+    code = """%%prun --trace
+x, gate, end = torch.ones(1, device=device), torch.ones(1), time.time() + 2
+if rank: dist.recv(gate, 0)
+work = dist.all_reduce(x, async_op=True)
+while not rank and time.time() < end: pass
+if not rank: dist.send(gate, 1)
+work.wait()
+assert x.item() == 2"""
+    assert "Recorded the first" in kernels[2].run(code).displayed
