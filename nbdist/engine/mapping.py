@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbdist.engine import seeding, tasks
 from nbdist.engine.items import marking
 from nbdist.spmd.where import get_device, synchronize_device
-from nbdist.values import kinds
 from nbdist.wire.codec import encode, main_namespace
 from nbdist.wire.messages import Failure
 from nbdist.wire.snapshot import IMMUTABLE, snapshot
@@ -50,13 +49,21 @@ class _Map:
             namespace.update(newer)
 
 
-def keep_for_open_maps(names: Iterable[str]) -> None:
-    """These are about to be replaced, but all the items of a map see the values it began with."""
+def keep_for_open_maps(replaced: set[str], edited: set[str]) -> None:
+    """These are about to change, but all the items of a map see the values it began with."""
+    names = replaced | edited
     namespace = main_namespace()
     for state in tasks.stash.values():
         for name in state.names.intersection(names, namespace) if isinstance(state, _Map) else ():
-            value = namespace[name]
-            state.earlier.setdefault(name, copy.copy(value) if kinds.is_editable(value) else value)
+            if name not in state.earlier:
+                state.earlier[name] = _copy(namespace[name]) if name in edited else namespace[name]
+
+
+def _copy(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # The rank has put something in it that cannot be copied.
+        return copy.copy(value)
 
 
 def install(

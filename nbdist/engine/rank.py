@@ -71,6 +71,7 @@ class Rank:
         self._groups = Groups(spec, device, address)
         self._progress = Progress(waits_spin=spec.backend == "nccl")
         self._names = RankNames(shell.user_ns)
+        self._names.serve()
         self._modules = UserModules()
         self._mail = Mailroom()
         self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
@@ -198,8 +199,9 @@ class Rank:
         return identity
 
     def _run(self, request: m.Run) -> m.Done:
-        for note in () if request.is_look else self._modules.follow_edits(request.autoreload):
-            self.uplink.send(m.Note(note))
+        if not request.is_look:
+            self._note(self._modules.follow_edits(request.autoreload))
+        self._note(self._names.disputes.notes(request.watch.reads))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
         self._guard.begin_call()
         with self._hold.running(request):
@@ -213,17 +215,15 @@ class Rank:
         traffic = self._groups.traffic()
         self._cache.hold(was_cut and before not in (None, traffic))
         self._modules.notice_imports()
-        sure = (
-            request.cell.sure_writes
-            if request.cell and not (done.failure or request.is_look)
-            else ()
-        )
+        is_sure = request.cell and not (done.failure or request.is_look)
+        sure = request.cell.sure_writes if request.cell and is_sure else ()
+        report = self._names.report(request.stamp, sure, request.watch)
+        self._note(self._names.misplaced(report.assigned | request.watch.names))
         return replace(
             done,
             traffic=traffic,
             operations=() if before in (None, traffic) else self._groups.operations("nccl"),
-            assigned=self._names.collect_assigned(request.stamp, sure),
-            dead_parts=self._names.collect_dead_parts(),
+            names=report,
             after_destroy=process_group.script.has_destroyed(traffic, failed=bool(done.failure)),
             profile=profiling.take(),
         )
@@ -234,6 +234,10 @@ class Rank:
         with profiling.set_aside():
             yield self._groups.traffic()
         self._guard.begin_call()
+
+    def _note(self, notes: list[str]) -> None:
+        for note in notes:
+            self.uplink.send(m.Note(note))
 
     def _deliver(self, request: m.Deliver) -> m.Receipt:
         self._runner.drop_failure()

@@ -10,16 +10,32 @@ import queue
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import TracebackType
 from typing import Any
 
 from nbdist.names import surroundings
-from nbdist.names.ledger import Account, Ledger, Plan, Shipment
+from nbdist.names.accounts import Account, Shipment
+from nbdist.names.effects import Effects
+from nbdist.names.ledger import Ledger, Plan
 from nbdist.names.reads import Usage
+from nbdist.names.threads import users_code_may_run
+from nbdist.names.trail import Trail
 from nbdist.wire import codec
 from nbdist.wire import messages as m
+from nbdist.wire.offers import Watch
 from nbdist.wire.parcel import Package
+
+_HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
+_BEHIND = (
+    "this cell read the notebook's `{name}`, but the ranks have since {done} theirs. "
+    "%nbdist fetch {name} brings it here"
+)
+_SEEDED = (
+    "seeding the notebook does not seed the ranks. Put `{line}` in a %%prun cell, or leave out "
+    "`+ rank` for the same numbers on all"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,7 @@ class Planned:
     reachable: frozenset[str]  # The notebook's names that the call's code may reach.
     notes: Sequence[str]
     autoreload: bool
+    watch: Watch
     delivered: Callable[[int, m.Receipt], None]
     ran: Callable[[int, m.Done], None]
 
@@ -50,7 +67,14 @@ class Names:
         self._reports: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._assigned: defaultdict[int, set[str]] = defaultdict(set)
         self._settings: dict[int, surroundings.Setting] = {}
-        self._epoch_at_cell_start = 0
+        self._effects = Effects(self._ledger.observer, self._ledger.modules, self._on_read)
+        self._trail = Trail(self._effects, self.namespace)
+        self._cell_runs_here = True
+        self._between_cells = True  # The user's code may have run, in a thread or a task.
+        self._behind: dict[str, str] = {}  # Notes on what this cell read, by name. "" once told.
+        self._seeded = False  # The ranks were seeded, or the user was told.
+        for source in getattr(self._shell, "user_ns", {}).get("_ih", [])[-_HISTORY:-1]:
+            self._trail.read(source)
 
     def plan(
         self,
@@ -67,11 +91,32 @@ class Names:
         with self._lock:
             deaths = self.deaths
             self._catch_up()
+            if ranks:
+                ledger.observer.epoch += self._between_cells or not unchanged
+                self._between_cells = users_code_may_run(self.namespace)
+                if self._cell_runs_here:
+                    self._trail.at_call()
             ledger.scatter([*push, *(given or ())], on=False)
             ledger.scatter(scatter, on=True)
-            ledger.observer.epoch += not unchanged
             plan = ledger.plan(ranks, usage, push=[*push, *scatter], given=given)
+            plan.notes += self._take_behind() + self._seeding_note(plan, usage)
             return self._planned(plan, ranks, deaths)
+
+    def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:
+        self._seeded = self._seeded or any("seed" in word for word in plan.link.words | usage.reads)
+        if self._seeded or not (usage.is_cell and self._effects.seeding):
+            return []
+        self._seeded = True
+        return [_SEEDED.format(line=self._effects.seeding)]
+
+    def _on_read(self, name: str) -> None:
+        if self._shell and name not in self._behind and (done := self._ledger.done_since(name)):
+            self._behind[name] = _BEHIND.format(name=name, done=done)
+
+    def _take_behind(self) -> list[str]:
+        notes = list(filter(None, self._behind.values()))
+        self._behind = dict.fromkeys(self._behind, "")
+        return notes
 
     def _planned(self, plan: Plan, ranks: Sequence[int], deaths: int) -> Planned:
         accounts, autoreload = list(self._ledger.accounts), self._autoreload()
@@ -88,17 +133,23 @@ class Names:
 
         def delivered(rank: int, receipt: m.Receipt) -> None:
             self._settings[rank] = setting
-            self._reports.put(
-                lambda: self._ledger.delivered(accounts[rank], plan.shipments[rank], receipt)
-            )
+            self._reports.put(lambda: accounts[rank].received(plan.shipments[rank], receipt))
 
         def ran(rank: int, done: m.Done) -> None:
-            done = replace(done, value=None, failure=None)
-            self._assigned[rank] |= done.assigned
-            self._reports.put(lambda: self._ledger.ran(accounts[rank], plan, done))
+            report, failed = done.names, done.failure is not None
+            self._assigned[rank] |= report.assigned
+            self._reports.put(lambda: self._ledger.ran(accounts[rank], plan, report, failed=failed))
 
         return Planned(
-            plan.stamp, deaths, deliveries, plan.observed, plan.notes, autoreload, delivered, ran
+            plan.stamp,
+            deaths,
+            deliveries,
+            plan.observed,
+            plan.notes,
+            autoreload,
+            plan.watch,
+            delivered,
+            ran,
         )
 
     def rank_lost(self, rank: int) -> m.MarkLost:
@@ -108,13 +159,20 @@ class Names:
         self.deaths += 1  # Last, so that a plan that sees this count also sees the empty rank.
         return m.MarkLost(frozenset(self._assigned.pop(rank, ())), self._ledger.clock)
 
-    def cell_starts(self) -> None:
-        self._epoch_at_cell_start = self._ledger.observer.epoch + 1
-
-    def cell_assigned(self, names: Iterable[str]) -> None:
-        """`x = 1` is the latest assignment even if the notebook's `x` was 1 already."""
+    def cell_starts(self, *, runs_here: bool) -> None:
         with self._lock:
-            self._ledger.observer.assigned_again(names, self._epoch_at_cell_start)
+            self._trail.finish()  # A widget's callback may have called the pool.
+            self._cell_runs_here, self._behind = runs_here, {}
+            self._catch_up()
+
+    def cell_ended(self, source: str, traceback: TracebackType | None) -> list[str]:
+        """`source` is plain Python. Returns notes on what it read that the ranks have changed."""
+        with self._lock:
+            if self._cell_runs_here:
+                self._trail.cell_ended(source, traceback)
+                self._ledger.observer.sweep()
+            self._cell_runs_here = True
+            return self._take_behind()
 
     def bound_by_out(self, name: str) -> None:
         with self._lock:

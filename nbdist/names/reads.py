@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from nbdist.wire.definitions import globals_of
+from nbdist.wire.definitions import globals_of, words_in
 
 _EXPANSION = re.compile(r"\{([^{}]*)\}|\$(\w+)")
 _PYTHON_MAGICS = {"time", "timeit", "prun", "capture", "debug", "whos", "pinfo", "pinfo2"}
@@ -23,8 +23,10 @@ class Usage:
     writes: set[str] = field(default_factory=set)
     sure_writes: set[str] = field(default_factory=set)  # On every path that reaches the end.
     words: set[str] = field(default_factory=set)
+    homes: set[str] = field(default_factory=set)  # As `Encoder.homes`.
     holders: set[str] = field(default_factory=set)  # As `x` in `x.add(f)`, `x.y = f` or `x[0] = f`.
-    imported: set[str] = field(default_factory=set)
+    stored_into: set[str] = field(default_factory=set)  # Those of the last two kinds.
+    is_cell: bool = False
     on_any_rank: bool = False  # As a map's items run.
 
 
@@ -43,7 +45,7 @@ class _Flow(ast.NodeVisitor):
     """Visits in the order of execution, keeping the names that are certainly assigned so far."""
 
     def __init__(self) -> None:
-        self.usage = Usage()
+        self.usage = Usage(is_cell=True)
         self.assigned: set[str] = set()
         self.deferred: set[str] = set()
 
@@ -96,6 +98,7 @@ class _Flow(ast.NodeVisitor):
             root = root.value
         if isinstance(root, ast.Name):
             self.usage.holders.add(root.id)
+            self.usage.stored_into.update(() if isinstance(node, ast.Call) else [root.id])
 
     def visit(self, node: ast.AST) -> None:
         self._note_holder(node)
@@ -117,9 +120,19 @@ class _Flow(ast.NodeVisitor):
                 self._in_order(value, target)
             case ast.NamedExpr(target, value):
                 self._in_order(value, target)
+            case ast.ImportFrom(module, aliases):
+                self.usage.homes.add(module or "")
+                self.usage.homes.update(f"{module}:{alias.name}" for alias in aliases)
+                self.usage.words.update(alias.name for alias in aliases)
+                self._in_order(aliases)
             case ast.alias(name, alias) if name != "*":
-                self.usage.imported.add(bound := alias or name.partition(".")[0])
-                self._write(bound)
+                self.usage.homes.add(name)
+                self._read(["globals"] if name == "__main__" else [])
+                self._write(alias or name.partition(".")[0])
+            case ast.Constant(str(text)):
+                self.usage.words.update(words_in(text))
+            case ast.Call(ast.Name("vars" | "locals"), []):
+                self._read(["globals"])
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() | ast.Lambda():
                 self._definition(node)
             case _ if isinstance(node, _IMMEDIATE_SCOPES):
@@ -166,6 +179,8 @@ class _Flow(ast.NodeVisitor):
         code = [a or b for text in texts for a, b in _EXPANSION.findall(text)]
         if method.endswith("_magic") and texts and texts[0] in _PYTHON_MAGICS:
             code += texts[1:]
+        if method.endswith("_magic") and texts[:1] == ["run"]:
+            self._read(["globals"])
         for text in code:
             names = set(re.findall(r"[^\W\d]\w*", text))
             self.usage.words |= names

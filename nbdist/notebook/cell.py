@@ -32,7 +32,6 @@ _serial = itertools.count()
 def run_cell(session: Session, options: Namespace, text: str, *, first_line: int = 2) -> Any:
     """`first_line` is the editor's number for the first line of `text`."""
     shell = session.shell
-    unchanged = session.nothing_ran_since_last_cell()
     op = _reduction(options.reduce, shell.user_ns)
     _check_names(options, shell.user_ns)
     profiles.check(options)
@@ -55,7 +54,7 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
         push=options.push,
         scatter=options.scatter,
         timeout=options.timeout,
-        unchanged=unchanged,
+        unchanged=session.nothing_ran_since_last_cell(),
         now=options.now,
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import SpecError
@@ -57,14 +57,21 @@ class Session:
             pool.close()
 
     def nothing_ran_since_last_cell(self) -> bool:
-        """Call it once a pool cell. True if this is a cell of its own that follows another."""
-        alone = self._executions == 1 and self._cell.lstrip().startswith("%%prun")
-        self._executions, self._cell = (0 if self._cell.lstrip().startswith("%%prun") else 1), ""
+        """Call it as a pool cell is planned. True if it is a cell of its own that follows one."""
+        is_pool_cell = self._is_pool_cell()
+        alone = self._executions == 1 and is_pool_cell
+        self._executions, self._cell = int(not is_pool_cell), ""
         return alone
+
+    def _is_pool_cell(self) -> bool:
+        """An expression in braces among the flags is the notebook's code."""
+        header = self._cell.lstrip().partition("\n")[0]
+        return header.startswith("%%prun") and "(" not in header
 
     def cell_goes_to_pool(self) -> None:
         """For a cell that does not say so itself."""
         self._cell = "%%prun"
+        self.require()._names.cell_starts(runs_here=False)
 
     def code_will_run(self) -> None:
         self._executions += 1
@@ -72,15 +79,14 @@ class Session:
     def before_cell(self, info: Any) -> None:
         self._cell = info.raw_cell or ""
         if pool := current_pool():
-            pool._names.cell_starts()
+            pool._names.cell_starts(runs_here=not self._is_pool_cell())
 
     def after_cell(self, result: Any) -> None:
         pool = current_pool()
-        source = result and result.success and result.info.raw_cell
-        if pool is None or not source or not self._executions:
+        if pool is None or not result:
             return
-        from nbdist.names.reads import analyse
-
-        with contextlib.suppress(SyntaxError):
-            python = self.shell.input_transformer_manager.transform_cell(source)
-            pool._names.cell_assigned(analyse(python).sure_writes)
+        ran = "" if result.error_before_exec or not self._executions else result.info.raw_cell
+        source = ran and self.shell.input_transformer_manager.transform_cell(ran)
+        traceback = getattr(result.error_in_exec, "__traceback__", None)
+        for note in pool._names.cell_ended(source, traceback):
+            print(f"nbdist: {note}", file=sys.stderr)

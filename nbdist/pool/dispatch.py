@@ -141,7 +141,7 @@ class Dispatcher:
         for note in plan.notes:
             console.note(note)
         runs = {
-            r: (replace(run, stamp=plan.stamp, autoreload=plan.autoreload), p)
+            r: (replace(run, stamp=plan.stamp, autoreload=plan.autoreload, watch=plan.watch), p)
             for r, (run, p) in runs.items()
         }
         order = Order(
@@ -284,4 +284,5 @@ def usage_of(encoder: codec.Encoder, usage: Usage | None = None) -> Usage:
     usage.later_reads |= encoder.reads
     usage.writes |= encoder.writes
     usage.words |= encoder.words
+    usage.homes |= encoder.homes
     return usage

@@ -258,8 +258,7 @@ class Supervisor:
         answer = self._cluster.ask(rank, replace(request, parcels=parcels))
         self._feed(on.Handed(call.order.id, rank))
         receipt = await answer
-        if not receipt.refusal:
-            call.on_receipt(rank, receipt)
+        call.on_receipt(rank, receipt)
         self._feed(on.Delivered(call.order.id, rank, receipt))
 
     async def _run(self, call: Call, courier: Courier, rank: int) -> None:

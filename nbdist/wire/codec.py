@@ -6,7 +6,7 @@ import contextlib
 import io
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -30,14 +30,13 @@ def main_namespace() -> Namespace:
 class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles with large buffers set aside, and notes the global names that sent code uses."""
 
-    def __init__(self, namespace: Namespace, refresh: Iterable[Any] = ()) -> None:
+    def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
         self.reads: set[str] = set()
         self.writes: set[str] = set()
         self.words: set[str] = set()
-        self.modules: set[str] = set()
+        self.homes: set[str] = set()  # "module", or "module:name" for a class or function.
         self.named_classes: set[str] = set()
-        self._refresh = set(map(id, refresh))
         self._arrays = ArrayReducer()
         self._stream = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
@@ -54,12 +53,14 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             self.writes |= used.writes
             self.words |= used.words
             return definitions.reduce_main_function(value)
+        if kind is FunctionType or issubclass(kind, type):
+            self.homes.add(f"{value.__module__}:{value.__qualname__}")
         if kind is CodeType:
             return definitions.reduce_code(value)
         if issubclass(kind, type):
             return self._reduce_class(value)
         if issubclass(kind, ModuleType):
-            self.modules.add(value.__name__)
+            self.homes.add(value.__name__)
         elif kind is PerRank:
             raise pickle.PicklingError(
                 "a PerRank can only be sent as a whole name or argument; "
@@ -72,13 +73,17 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         )
         return special or definitions.reduce_singleton(value) or super().reducer_override(value)
 
+    def goes_by_value(self, cls: type) -> bool:
+        reduction = super().reducer_override(cls)
+        return reduction is not NotImplemented and len(reduction) == 6
+
     def _reduce_class(self, cls: type) -> Any:
         reduction = super().reducer_override(cls)
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
         if self.namespace.get(cls.__name__) is cls:
             self.named_classes.add(cls.__name__)
-        return definitions.reduce_class(cls, reduction, refresh=id(cls) in self._refresh)
+        return definitions.reduce_class(cls, reduction)
 
 
 def encode(value: Any, named: Mapping[str, Any], namespace: Namespace) -> Encoder:

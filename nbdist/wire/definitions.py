@@ -8,6 +8,7 @@ that the receiver already has is left as it is.
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import dataclasses
 import dis
 import functools
@@ -15,6 +16,7 @@ import importlib
 import linecache
 import marshal
 import os
+import re
 import sys
 import uuid
 import weakref
@@ -42,6 +44,7 @@ _DISPATCHER: Any = functools.singledispatch(print)
 _token_of: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _class_of: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _skeletons: weakref.WeakSet[type] = weakref.WeakSet()
+_received: weakref.WeakSet[type] = weakref.WeakSet()
 _sentinel_of: dict[str, object] = {}
 _sentinel_token: dict[object, str] = {}
 
@@ -49,7 +52,7 @@ _sentinel_token: dict[object, str] = {}
 class Globals(NamedTuple):
     reads: frozenset[str]
     writes: frozenset[str]
-    words: frozenset[str]  # Attribute names too, from which submodules are guessed.
+    words: frozenset[str]  # Also attribute names, and names in strings.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,12 +63,19 @@ def globals_of(code: CodeType) -> Globals:
     words: set[str] = set()
     for scope in _scopes(code):
         words.update(scope.co_names)
+        texts = (text for text in scope.co_consts if type(text) is str)
+        words.update(word for text in texts for word in words_in(text))
         for instruction in dis.get_instructions(scope):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 reads.add(instruction.argval)
             elif instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 writes.add(instruction.argval)
     return Globals(frozenset(reads), frozenset(writes), frozenset(words))
+
+
+def words_in(text: str) -> list[str]:
+    """Names that `eval` or `getattr` may be given. An "@", as in a pandas query, is kept."""
+    return re.findall(r"@?[^\W\d]\w*", text) if len(text) < 500 else []
 
 
 def _scopes(code: CodeType) -> Iterator[CodeType]:
@@ -93,11 +103,8 @@ def _rebuild_code(data: bytes, lines: list[str]) -> CodeType:
 
 def reduce_main_function(function: FunctionType) -> Reduction:
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-    # Cells are made empty and filled later, since a closure may hold the function itself.
     cells = tuple(map(_cell_handle, function.__closure__ or ()))
-    contents = [(handle, *_contents(handle.cell)) for handle in cells]
-    state = (attributes, contents)
-    return _make_function, (function.__code__, cells), state, None, None, _fill_function
+    return _make_function, (function.__code__, cells), attributes, None, None, _fill_function
 
 
 class _CellHandle:
@@ -107,7 +114,11 @@ class _CellHandle:
         self.cell = cell
 
     def __reduce__(self) -> Reduction:
-        return _make_cell, ()
+        # It is made empty and filled later, since a closure may hold the function itself.
+        try:
+            return _make_cell, (), (self.cell.cell_contents,), None, None, _fill_cell
+        except ValueError:
+            return _make_cell, ()
 
 
 _cell_handles: weakref.WeakValueDictionary[int, _CellHandle] = weakref.WeakValueDictionary()
@@ -117,28 +128,38 @@ def _cell_handle(cell: CellType) -> _CellHandle:
     return _cell_handles.setdefault(id(cell), _CellHandle(cell))
 
 
+def cell_behind(value: Any) -> Any:
+    """The cell that a pickled object stands for, or else the object itself."""
+    return value.cell if type(value) is _CellHandle else value
+
+
 def _make_cell() -> CellType:
     return CellType()
 
 
-def _contents(cell: CellType) -> tuple[Any, ...]:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:
-        return ()
+def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
+    (cell.cell_contents,) = contents
 
 
 def _make_function(code: CodeType, cells: tuple[CellType, ...]) -> FunctionType:
     return FunctionType(code, vars(sys.modules["__main__"]), closure=cells)
 
 
-def _fill_function(function: FunctionType, state: tuple[dict[str, Any], list[Any]]) -> None:
-    attributes, contents = state
+def _fill_function(function: FunctionType, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(function, name, value)
-    for cell, *content in contents:
-        if content:
-            cell.cell_contents = content[0]
+
+
+def has_own_reduction(kind: type) -> bool:
+    """Whether we or `copyreg` pickle its instances otherwise than by their attributes."""
+    library = str(kind.__module__).partition(".")[0]
+    special = kind in (type(os.environ), functools.cached_property, *copyreg.dispatch_table)
+    return special or library in ("triton", "cupyx", "jax")
+
+
+def is_cached(value: Any) -> bool:
+    """Whether `functools.lru_cache` made it."""
+    return type(value) is _CACHED
 
 
 def reduce_decorated(value: Any) -> Reduction | None:
@@ -221,8 +242,13 @@ def class_token(cls: type) -> str:
     return _token_of[cls]
 
 
-def reduce_class(cls: type, by_value: Reduction, *, refresh: bool) -> Reduction:
-    """Wrap cloudpickle's reduction. Only with `refresh` does it update a class already there."""
+def is_received(cls: type) -> bool:
+    """Whether another process defined this class."""
+    return cls in _received
+
+
+def reduce_class(cls: type, by_value: Reduction) -> Reduction:
+    """Wrap cloudpickle's reduction, so that a class which is already there is left as it is."""
     make, arguments, state, _, _, fill = by_value
     # Python and pydantic add these on first use, which must not count as a change to the class.
     state[0].pop("__slotnames__", None)
@@ -231,7 +257,7 @@ def reduce_class(cls: type, by_value: Reduction, *, refresh: bool) -> Reduction:
     if state[0].get("__annotations__") == {}:
         del state[0]["__annotations__"]
     skeleton = (class_token(cls), cls.__bases__, make, arguments)
-    return _find_class, skeleton, (fill, state, refresh), None, None, _fill_class
+    return _find_class, skeleton, (fill, state), None, None, _fill_class
 
 
 def _find_class(
@@ -243,6 +269,7 @@ def _find_class(
             cls = _class_of[token] = make(*arguments)
         _token_of[cls] = token
         _skeletons.add(cls)
+        _received.add(cls)
     return cls
 
 
@@ -260,8 +287,8 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
             setattr(cls, _SUBCLASS_HOOK, hook)
 
 
-def _fill_class(cls: type, state: tuple[Callable[[type, Any], Any], Any, bool]) -> None:
-    fill, attributes, refresh = state
-    if refresh or cls in _skeletons:
+def _fill_class(cls: type, state: tuple[Callable[[type, Any], Any], Any]) -> None:
+    fill, attributes = state
+    if cls in _skeletons:
         fill(cls, attributes)
         _skeletons.discard(cls)

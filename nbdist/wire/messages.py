@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
 from nbdist.wire.launch import Address, RankSpec
+from nbdist.wire.offers import NamesReport, Offer, Watch
 from nbdist.wire.parcel import Label, Parcel
 from nbdist.wire.traffic import GroupSpec, Operation, Snapshot, Traffic
 
@@ -51,8 +52,7 @@ class Done:
     value: Parcel | None = None
     value_type: str = ""
     failure: Failure | None = None
-    assigned: frozenset[str] = frozenset()
-    dead_parts: frozenset[int] = frozenset()
+    names: NamesReport = field(default_factory=NamesReport)
     profile: bytes = b""
     after_destroy: bool = False  # A script believes that it has ended the process group.
     operations: tuple[Operation, ...] = ()  # Its last collectives, on NCCL only.
@@ -63,6 +63,8 @@ class Receipt:
     taken: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
     refusal: str = ""
+    dropped: frozenset[int] = frozenset()  # Numbers of objects that the rank does not have.
+    restored: frozenset[int] = frozenset()  # Those that it had changed, and that were overwritten.
 
 
 @dataclass(frozen=True)
@@ -111,21 +113,6 @@ class Holdings:
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A notebook name that a rank may take. Stamps are the numbers of calls."""
-
-    name: str
-    stamp: int  # When the notebook's value last changed.
-    bound: int  # When the name was last assigned.
-    fingerprint: bytes
-    parts: frozenset[int] = frozenset()
-    holds: frozenset[str] = frozenset()  # Other names whose list or dict is inside it.
-    forced: bool = False
-    follows_forced: bool = False  # It shares objects with a name that is being pushed.
-    from_out: bool = False
-
-
-@dataclass(frozen=True)
 class Surroundings:
     """What changed in the notebook's process since the rank last heard."""
 
@@ -138,7 +125,7 @@ class Surroundings:
 @dataclass(frozen=True)
 class Deliver(Request[Receipt]):
     offers: tuple[Offer, ...] = ()
-    parcels: tuple[Parcel, ...] = ()  # Each holds a dict of values, then a list of their parts.
+    parcels: tuple[Parcel, ...] = ()  # As `wire.sharing` writes it.
     imports: tuple[str, ...] = ()
     surroundings: Surroundings | None = None
     autoreload: bool = False
@@ -169,6 +156,7 @@ class Run(Request[Done]):
     solo: bool = False  # In a world of one.
     autoreload: bool = False
     keeps_failure: bool = False  # For the debugger, which needs the last failure's frames.
+    watch: Watch = field(default_factory=Watch)
     is_look: bool = False  # It runs while a job is held.
 
 

@@ -211,15 +211,16 @@ def test_deleting_a_name_frees_its_tensor_even_if_it_was_displayed(kernel):
     assert "--push big" in kernel.run("%%prun\nbig", "RankError").traceback
 
 
-def test_a_trained_model_is_kept_with_one_warning(kernel):
+def test_a_trained_model_is_kept_and_every_cell_that_reads_it_is_told(kernel):
     kernel.run("net = torch.nn.Linear(1, 1, bias=False)")
     kernel.run("%%prun\nnet")
     kernel.run("net = torch.nn.Linear(2, 1, bias=False)")
     assert kernel.ranks("net.in_features") == [2, 2]  # The ranks had not touched theirs.
     kernel.run("%%prun\nnet.weight.data.fill_(7)")
     kernel.run("net = torch.nn.Linear(3, 1, bias=False)")
-    assert kernel.run("%%prun\nnet").text.count("--push net") == 1
-    assert "--push" not in kernel.run("%%prun\nnet").text
+    for _ in range(2):
+        assert kernel.run("%%prun\nnet").text.count("--push net") == 1
+    assert "--push" not in kernel.run("%%prun\nrank").text
     assert kernel.ranks("net.weight.tolist()") == [[[7, 7]]] * 2
     assert kernel.ranks("net.in_features", "--push net") == [3, 3]
 
@@ -472,6 +473,8 @@ def test_replacing_a_model_names_the_wrapper_left_behind(kernel):
     kernel.run("base = torch.nn.Linear(1, 1)")
     kernel.run("%%prun\nwrapper = torch.nn.Sequential(base)")
     kernel.run("base.bias.data.fill_(3)")
+    assert kernel.ranks("wrapper[0].bias.item()") == [3, 3]
+    kernel.run("base = torch.nn.Linear(1, 1)")
     assert "`wrapper` on the ranks still holds" in kernel.run("%%prun\nbase").text
 
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-import sysconfig
 from typing import Any
 
-from nbdist.errors import PACKAGE_FOLDER
-
-_INSTALLED = (sysconfig.get_path("stdlib"), PACKAGE_FOLDER)
+from nbdist.wire.scopes import is_users_module, path_of
 
 
 class UserModules:
@@ -27,16 +24,14 @@ class UserModules:
         self._count = len(sys.modules)
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
-            path = _path(name)
-            installed = path.startswith(_INSTALLED) or "-packages" + os.sep in path
-            if path.endswith(".py") and not installed:
-                self._modified[name] = _modification_time(path)
+            if is_users_module(name):
+                self._modified[name] = _modification_time(path_of(name))
 
     def follow_edits(self, autoreload: bool) -> list[str]:
         """Reload edited modules, or else return a note, once for each edit."""
         notes = []
         for name, known in self._modified.items():
-            now = _modification_time(_path(name))
+            now = _modification_time(path_of(name))
             if now in (known, 0):
                 continue
             if autoreload:
@@ -51,11 +46,6 @@ class UserModules:
                     "Use %load_ext autoreload and %autoreload 2, or %nbdist restart"
                 )
         return notes
-
-
-def _path(name: str) -> str:
-    # Through __dict__, since asking a lazy module for an attribute would load it.
-    return str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
 
 
 def _modification_time(path: str) -> int:

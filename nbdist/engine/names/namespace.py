@@ -1,197 +1,168 @@
-"""A rank's side of the rules for names: which offers it takes, and what it has assigned itself."""
+"""A rank's names: which are copies of the notebook's, and what the rank has done to them."""
 
 from __future__ import annotations
 
-import io
-import pickle
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+import gc
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
-from nbdist.engine import mapping
-from nbdist.errors import TransferError
-from nbdist.values import kinds
-from nbdist.wire import identity
+from nbdist.engine.names.copies import Copies, Twin
+from nbdist.engine.names.disputes import Disputes
+from nbdist.engine.names.holding import held_by
+from nbdist.wire import identity, scopes
 from nbdist.wire.codec import Namespace
-from nbdist.wire.messages import Offer, Receipt
-from nbdist.wire.parcel import Buffer
-from nbdist.wire.survey import fingerprint
+from nbdist.wire.objects import GONE
+from nbdist.wire.offers import Inside, NamesReport, Offer, Watch
+from nbdist.wire.outline import inert_digest
+
+_SHARE = 0.01  # Of the rank's time may go to looks that can be left out.
+_SEARCH_SECONDS = 0.02  # After this, only small values are looked through.
+_GLANCED = 5000
+_PLACE = ("rank", "local_rank", "world_size")
 
 
 @dataclass
-class Held:
-    stamp: int = 0  # Offers up to this one are old news.
-    fingerprint: bytes | None = None  # Of the value as it came; None if the rank assigned it.
+class Origin:
+    """Where a name's value came from."""
+
+    stamp: int = -1  # The notebook's assignments up to this one are old news.
+    own: bool = False  # The rank assigned it.
+    key: int = 0  # Of the last offer that it took.
+    numbers: tuple[int, ...] = ()  # Of the twins in it.
     lost: bool = False
 
 
-def reason_to_keep(offer: Offer, held: Held, trained: bool, changed: Callable[[], bool]) -> str:
-    """Why the rank keeps its own value in spite of a newer offer, or "" if it takes the offer."""
-    if offer.forced:
-        return ""
-    if held.fingerprint is None:
-        if offer.from_out:
-            return "the ranks assigned it, and the notebook's came from --out"
-        return "the ranks assigned it" if trained or offer.follows_forced else ""
-    rebound = offer.bound > held.stamp
-    return "the ranks changed it" if (trained or not rebound) and changed() else ""
-
-
 class RankNames:
+    current: RankNames  # For the tasks that fetch and list names.
+
     def __init__(self, namespace: Namespace) -> None:
-        self._namespace = namespace
-        self._held: dict[str, Held] = {}
-        self._marks: dict[str, Any] = {}
-        self._parts: dict[int, weakref.ref[Any]] = {}
-        self._dead_parts: list[int] = []
-        self.collect_assigned(0, ())
-        self._held.clear()
+        self.namespace = namespace
+        self.origins: dict[str, Origin] = {}
+        self.copies = Copies(namespace)
+        self.disputes = Disputes(namespace, self.copies)
+        self.seen: dict[int, int] = {}  # Offers up to this stamp, by key.
+        self._marks = {name: identity.mark(value) for name, value in namespace.items()}
+        self._place = {name: namespace[name] for name in _PLACE if name in namespace}
+        self._holders: set[str] = set()  # Copies that the rank may have put its own things in.
+        self._next_search = self._next_glance = 0.0
 
-    def prepare(
-        self, offers: Sequence[Offer], loads: Iterable[list[Buffer]]
-    ) -> Callable[[], Receipt]:
-        """Rebuild what the rules allow. No name changes until the result is called."""
-        newer = [o for o in offers if o.stamp > self._held.get(o.name, Held()).stamp]
-        news = [o for o in offers if o in newer or o.forced or o.follows_forced]
-        kept = {offer.name: why for offer in news if (why := self._reason_to_keep(offer))}
-        taken = self._without_split_sharing(offers, news, kept)
-        notes = [
-            f"kept the ranks' own `{name}`, not the notebook's newer one: {why}. "
-            f"To replace it, use --push {name}"
-            for name, why in kept.items()
-            if any(offer.name == name for offer in newer)
-        ]
-        values: dict[str, Any] = {}
-        parts: dict[int, Any] = {}
-        for buffers in loads if taken else ():
-            reader = _Reader(buffers, lambda reference: self._resolve(reference, taken))
-            values.update(reader.load())
-            parts.update(reader.load())
+    def serve(self) -> None:
+        """Become this process's names."""
+        RankNames.current = self
+        gc.callbacks.append(self._on_collection)
 
-        def commit() -> Receipt:
-            notes.extend(self._take(taken, values, parts))
-            for offer in newer:
-                self._held[offer.name].stamp = offer.stamp
-            return Receipt(frozenset(offer.name for offer in taken), tuple(notes))
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        """`del batches; gc.collect()` must free a list that came from the notebook."""
+        if phase == "start" and info["generation"] == 2:
+            self.copies.table.sweep()
 
-        return commit
-
-    def _reason_to_keep(self, offer: Offer) -> str:
-        if offer.name not in self._namespace or offer.name not in self._held:
-            return ""
-        value = self._namespace[offer.name]
-        trained = kinds.is_module(value) or kinds.holds_weights(value)
-        held = self._held[offer.name]
-        return reason_to_keep(offer, held, trained, lambda: self._is_touched(offer.name))
-
-    def _without_split_sharing(
-        self, offers: Sequence[Offer], news: list[Offer], kept: dict[str, str]
-    ) -> list[Offer]:
-        """Names that share objects are taken together or not at all."""
-        taken = [offer for offer in news if offer.name not in kept]
-        staying = [offer for offer in offers if offer not in taken]
-        for stays in staying:  # Grows as it goes.
-            for offer in [offer for offer in taken if offer.parts & stays.parts]:
-                if self._can_update_in_place(offer):
-                    continue
-                if offer.forced or offer.name not in self._namespace:
-                    raise TransferError(_cannot_share(stays.name, offer.name))
-                kept[offer.name] = f"it shares objects with `{stays.name}`, which they keep"
-                taken.remove(offer)
-                staying.append(offer)
-        return taken
-
-    def _can_update_in_place(self, offer: Offer) -> bool:
-        """A settings object that the notebook edited stays the one that the rank's objects hold."""
-        held, value = self._held.get(offer.name, Held()), self._namespace.get(offer.name)
-        same_object = held.fingerprint is not None and offer.bound <= held.stamp
-        return same_object and kinds.is_editable(value)
-
-    def _take(self, offers: list[Offer], values: Namespace, parts: dict[int, Any]) -> list[str]:
-        replaced = {offer.name for offer in offers}
-        notes = self._left_behind(replaced)
-        mapping.keep_for_open_maps(replaced)
-        for offer in offers:
-            value = values[offer.name]
-            shared = any(
-                o.parts & offer.parts or offer.name in o.holds for o in offers if o != offer
-            )
-            if not shared and self._can_update_in_place(offer):
-                new, value = value, _update(self._namespace[offer.name], value)
-                parts = {token: value if part is new else part for token, part in parts.items()}
-            self._namespace[offer.name] = value
+    def bind(self, offer: Offer, value: Any) -> None:
+        scopes.bind(offer.name, value, self.namespace)
+        self.origins[offer.name] = Origin(offer.stamp, key=offer.key, numbers=offer.numbers)
+        self.disputes.names.pop(offer.name, None)
+        if not offer.key:  # Nothing keeps it up, so the call's report counts it as assigned.
+            self._marks.pop(offer.name, None)
+        elif ":" not in offer.name:
             self._marks[offer.name] = identity.mark(value)
-            self._held[offer.name] = Held(offer.stamp, offer.fingerprint)
-            for token in offer.parts & parts.keys():
-                self._parts[token] = weakref.ref(parts[token], self._on_death(token))
-        return notes
 
-    def _on_death(self, token: int) -> Callable[[Any], None]:
-        def forget(_: Any) -> None:
-            self._parts.pop(token, None)
-            self._dead_parts.append(token)
-
-        return forget
-
-    def _resolve(self, reference: tuple[str, int | None], offers: list[Offer]) -> Any:
-        """An object that the rank already has, as `owner` or as a part of it."""
-        owner, token = reference
-        whole = self._namespace.get(owner)
-        part = whole if token is None else self._parts.get(token, lambda: None)()
-        left_behind = (
-            kinds.is_parameter(part)
-            and kinds.is_module(whole)
-            and not any(part is parameter for parameter in whole.parameters())  # type: ignore[union-attr]
+    def report(self, stamp: int, sure: Iterable[str], watch: Watch) -> NamesReport:
+        """What the call did. The `sure` names were assigned, though perhaps the same value."""
+        assigned = self._collect_assigned(stamp, sure)
+        digests = {name: inert_digest(self.namespace.get(name, GONE)) for name in assigned}
+        reached = watch.names & self.origins.keys()
+        changed = self._glance(reached, watch) if reached else set()
+        holders = frozenset(filter(self._may_hold, assigned | reached))
+        return NamesReport(
+            assigned,
+            {name: digest for name, digest in digests.items() if digest is not None},
+            frozenset(changed),
+            self.copies.take_dropped(),
+            holders,
+            self._search() if holders else None,
         )
-        if part is None or left_behind:
-            user = next((offer for offer in offers if token in offer.parts), offers[0])
-            raise TransferError(_cannot_share(owner, user.name))
-        return part
 
-    def _left_behind(self, replaced: set[str]) -> list[str]:
-        """Notes on the optimizers and wrappers of models that are about to be replaced."""
-        return [
-            f"`{name}` on the ranks still holds the parameters of the old `{model}`; make it again"
-            for model in replaced
-            if kinds.is_model(old := self._namespace.get(model))
-            for name, value in self._namespace.items()
-            if name not in replaced and value is not old and _is_built_on(value, old)
-        ]
+    def _glance(self, names: Iterable[str], watch: Watch) -> set[int]:
+        began = time.monotonic()
+        if watch.is_batch and began < self._next_glance:
+            return set()
+        self.copies.table.sweep()
+        groups = {name: self.copies.of(self.origins[name].numbers[:_GLANCED]) for name in names}
+        held = self.copies.of(sorted(watch.numbers))
+        changed = self.copies.glance(list(filter(None, [*groups.values(), held])))
+        for name, twins in groups.items():
+            can_hold = twins or isinstance(self.namespace.get(name), ModuleType)
+            if (can_hold and name in watch.holders) or any(twin.is_changed for twin in twins):
+                self._holders.add(name)
+        self._next_glance = began + (time.monotonic() - began) / _SHARE * watch.is_batch
+        return changed
 
-    def collect_assigned(self, stamp: int, sure: Iterable[str]) -> frozenset[str]:
-        """The names bound or deleted since the last look. `sure` ones may have kept their value."""
-        current = dict(self._namespace)
-        marks = self._marks
+    def _collect_assigned(self, stamp: int, sure: Iterable[str]) -> frozenset[str]:
+        current, marks = dict(self.namespace), self._marks
         assigned = {n for n, v in current.items() if not identity.is_marked(v, marks.get(n))}
         assigned.update(marks.keys() - current.keys(), sure)
+        unbound: list[Twin] = []
         for name in assigned:
-            self._held[name] = Held(stamp)
+            old = self.origins.get(name, Origin())
+            if not old.own or name not in current:
+                unbound += self.copies.of(old.numbers[:1])
+            self.origins[name] = Origin(stamp, True, old.key, old.numbers)
+            if name not in self.disputes.told:  # Else the new value may be made of the old one.
+                self.disputes.names.pop(name, None)
             if name in current:
                 marks[name] = identity.mark(current[name])
             else:
                 marks.pop(name, None)
+        self.disputes.told = frozenset()
+        if assigned:
+            self.copies.table.sweep(surely=bool(unbound))
+            self.copies.table.sweep_cycles(unbound, current.values())
         return frozenset(assigned)
 
-    def collect_dead_parts(self) -> frozenset[int]:
-        dead, self._dead_parts = self._dead_parts, []
-        return frozenset(token for token in dead if token not in self._parts)
+    def _may_hold(self, name: str) -> bool:
+        origin = self.origins.get(name)
+        is_own = origin is not None and (origin.own or name in self._holders)
+        return is_own and inert_digest(scopes.look_up(name, self.namespace)) is None
+
+    def _search(self) -> dict[str, Inside | None] | None:
+        """What each of the rank's own values holds, if there is time to find out."""
+        began = time.monotonic()
+        if began < self._next_search:
+            return None
+        found = {}
+        for name in filter(self._may_hold, self.origins):
+            hurry = time.monotonic() - began > _SEARCH_SECONDS
+            value = scopes.look_up(name, self.namespace)
+            found[name] = held_by(value, self.copies, self.namespace, hurry=hurry)
+        self._next_search = began + (time.monotonic() - began) / _SHARE
+        return found
+
+    def misplaced(self, names: Iterable[str]) -> list[str]:
+        """A note on each of `rank` and the like, among these, that has not its true value."""
+        return [
+            f"`{name}` has another value than the true one, in later cells too. "
+            f"Restore it with `{name} = nbdist.get_{name}()`"
+            for name in sorted(self._place.keys() & names)
+            if not _equals(self.namespace.get(name), self._place[name])
+        ]
 
     def touched(self) -> frozenset[str]:
-        return frozenset(filter(self._is_touched, self._held))
+        return frozenset(filter(self.is_touched, self.origins))
 
-    def _is_touched(self, name: str) -> bool:
-        original = self._held[name].fingerprint
-        return original is None or original != fingerprint(self._namespace[name], self._namespace)
+    def is_touched(self, name: str) -> bool:
+        origin = self.origins[name]
+        return origin.own or any(map(self.copies.is_work, self.copies.of(origin.numbers)))
 
     def mark_lost(self, names: Iterable[str], stamp: int) -> None:
-        self._held.update({name: Held(stamp, lost=True) for name in names})
+        self.origins.update({name: Origin(stamp, own=True, lost=True) for name in names})
 
     def why_missing(self, name: str) -> str:
-        held = self._held.get(name)
-        if held is None or name in self._namespace:
+        origin = self.origins.get(name)
+        if origin is None or name in self.namespace:
             return ""
-        if held.lost:
+        if origin.lost:
             return (
                 f"this rank was replaced and lost `{name}`, which the ranks had assigned or "
                 f"changed. Assign it again, or send the notebook's with --push {name}"
@@ -199,38 +170,8 @@ class RankNames:
         return f"it was deleted on this rank; --push {name} sends the notebook's"
 
 
-class _Reader(pickle.Unpickler):
-    def __init__(self, buffers: list[Buffer], resolve: Callable[[Any], Any]) -> None:
-        super().__init__(io.BytesIO(buffers[0]), buffers=buffers[1:])
-        self._resolve = resolve
-
-    def persistent_load(self, reference: Any) -> Any:
-        return self._resolve(reference)
-
-
-def _is_built_on(value: Any, model: Any) -> bool:
-    if kinds.is_optimizer(value):
-        own = set(map(id, model.parameters()))
-        return any(id(p) in own for group in value.param_groups for p in group["params"])
-    return kinds.is_model(value) and any(part is model for part in value.modules())
-
-
-def _update(old: Any, new: Any) -> Any:
-    if type(old) is not type(new):
-        return new
-    if type(old) is list:
-        old[:] = new
-    else:
-        contents, replacement = (old, new) if type(old) is dict else (vars(old), vars(new))
-        contents.clear()
-        contents.update(replacement)
-    return old
-
-
-def _cannot_share(first: str, second: str) -> str:
-    both = ",".join(sorted({first, second}))
-    return (
-        f"`{second}` shares objects with `{first}` in the notebook, but the ranks have changed or "
-        f"replaced their `{first}`. Make `{second}` on the ranks, or replace both with "
-        f"--push {both}"
-    )
+def _equals(value: Any, number: int) -> bool:
+    try:
+        return bool(value == number)
+    except Exception:  # An array, say.
+        return False

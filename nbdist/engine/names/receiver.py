@@ -12,11 +12,13 @@ from dataclasses import replace
 
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.mailroom import Mailroom
+from nbdist.engine.names.delivery import Delivery
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
 from nbdist.errors import TransferError
 from nbdist.wire import messages as m
 from nbdist.wire import switches
+from nbdist.wire.scopes import shown
 
 
 class Receiver:
@@ -33,7 +35,8 @@ class Receiver:
         if request.surroundings is not None:
             _adopt(request.surroundings)
         importlib.invalidate_caches()
-        names = ", ".join(f"`{offer.name}`" for offer in request.offers) or "a module"
+        offered = sorted(f"`{shown(offer.name)}`" for offer in request.offers if offer.name)
+        names = ", ".join(offered) or "a value"
         try:
             try:
                 self._interrupts.begin(request.stamp)
@@ -43,7 +46,7 @@ class Receiver:
         except KeyboardInterrupt:
             return m.Receipt(refusal=f"the delivery of {names} was interrupted")
         except TransferError as error:
-            return m.Receipt(refusal=str(error))
+            return m.Receipt(refusal=str(error), dropped=self._names.copies.take_dropped())
         except (Exception, SystemExit) as error:  # Importing and unpickling run users' code.
             cause = "".join(traceback.format_exception_only(error)).strip()
             return m.Receipt(refusal=f"{names} could not be rebuilt there: {cause}")
@@ -60,7 +63,7 @@ class Receiver:
             with contextlib.suppress(ImportError):  # It was only a guess.
                 importlib.import_module(module)
         loads = [self._mail.open(parcel) for parcel in request.parcels]
-        return notes, self._names.prepare(request.offers, loads)
+        return notes, Delivery(self._names, request, loads).commit
 
 
 def _adopt(surroundings: m.Surroundings) -> None:

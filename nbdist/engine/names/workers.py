@@ -29,7 +29,7 @@ def _reduce(pickler: pickle.Pickler, value: Any) -> Any:
     values = [value]
     while values:
         found = survey(values.pop(), namespace)
-        for name in (found.reads | found.companions) - needed.keys():
+        for name in (found.reads | found.named_classes) - needed.keys():
             if name in namespace and name not in ("get_ipython", "open", "exit", "quit"):
                 needed[name] = namespace[name]
                 values.append(namespace[name])

@@ -1,0 +1,219 @@
+"""A rank's twins of the notebook's objects: how each was when it came, and whether it still is."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xxhash
+
+from nbdist.values import kinds
+from nbdist.wire import objects, scopes
+from nbdist.wire.codec import Namespace
+from nbdist.wire.objects import Form
+from nbdist.wire.offers import GLANCE_BYTES, GLANCE_OBJECTS
+from nbdist.wire.outline import Outliner, digest_of
+from nbdist.wire.twins import Entry, Table, reach
+
+_KEYS = 1024  # A larger dict or list is not compared key by key, and a glance sees only its ends.
+_SAMPLES, _SAMPLED_ARRAYS = 512, 32
+SEARCH = 50_000  # How many objects to look through for a model.
+
+
+class Twin(Entry):
+    __slots__ = ("base", "count", "former", "is_changed", "name", "sample", "was", "worked")
+
+    def __init__(self, number: int, form: Form, version: int, name: str) -> None:
+        super().__init__(number, form, version)
+        self.name = name  # What to call it, or what it is in.
+        self.base: dict[Any, Any] | None = None  # Its outline as the notebook has it, if keyed.
+        self.count: Any = None  # A tensor's own count of its changes.
+        self.sample: Any = None  # Of an object that is too large to hash after every call.
+        self.is_changed = False  # The notebook has been told so.
+        self.former: tuple[Twin, ...] = ()  # Those that it took the place of.
+        self.was: tuple[int, ...] = ()  # Its numbers before another took its place.
+        self.worked = False  # It is the rank's work, though the notebook's is now equal to it.
+
+    def numbers(self) -> tuple[int, ...]:
+        """Of the notebook's objects whose changes matter to it."""
+        return self.was or (self.number, *self.aliases)
+
+
+class Copies:
+    def __init__(self, namespace: Namespace) -> None:
+        self.table: Table[Twin] = Table()
+        self.table.dropped = []
+        self.outliner = Outliner(namespace, self.table.by_id, lambda value, form: None)
+
+    def add(self, number: int, version: int, value: Any, name: str) -> Twin:
+        """Call `settle` once all that is inside it has been added too."""
+        return self.table.add(Twin(number, self.outliner.form(value), version, name), value)
+
+    def of(self, numbers: Iterable[int]) -> list[Twin]:
+        return list(filter(None, map(self.table.by_number.get, numbers)))
+
+    def among(self, inside: Mapping[int, Any]) -> list[Twin]:
+        """The twins among these objects, and those whose memory any of them views."""
+        by_id = self.table.by_id
+        found = [by_id[key] for key in inside.keys() & by_id.keys()]
+        views = (item for key, item in inside.items() if key not in by_id)
+        if starts := sorted(span[0] for span in map(_memory, views) if span):
+            for twin in list(by_id.values()):
+                span = twin.form is Form.ARRAY and _memory(twin.get())
+                if span and bisect.bisect_left(starts, span[0]) < bisect.bisect_left(
+                    starts, span[1]
+                ):
+                    found.append(twin)
+        return found
+
+    def outline(self, value: Any, form: Form) -> Any:
+        outliner = self.outliner
+        outliner.children, outliner.homes, outliner.size = [], set(), 0
+        try:
+            return outliner.outline(value, form)
+        except Exception:  # The rank has put something in it that cannot be pickled.
+            return b"unpicklable"
+
+    def digest(self, value: Any, form: Form) -> bytes:
+        outline = self.outline(value, form)
+        return outline if form is Form.ARRAY else digest_of(outline)
+
+    def settle(self, twin: Twin, digest: bytes = b"") -> None:
+        """It is now as the notebook has it."""
+        value, twin.is_changed = twin.get(), False
+        if twin.form is Form.ARRAY:
+            twin.digest = digest or self.digest(value, twin.form)
+            twin.count, twin.sample = _count(value), _sample(value)
+            return
+        if twin.form is Form.OPAQUE and scopes.is_users_class(type(value)):
+            # Its `__getstate__` may do anything, so it runs only once an attribute has changed.
+            twin.digest = digest or self.digest(value, twin.form)
+            twin.sample = self._ends(objects.attributes(value))
+            return
+        self.rebase(twin, self.outline(value, twin.form))
+        twin.children = tuple(self.outliner.children)
+        if twin.form is Form.OPAQUE:
+            twin.sample = ... if self.outliner.size > GLANCE_BYTES else None
+        elif isinstance(value, (list, dict, set)):
+            twin.sample = self._ends(value) if len(value) > _KEYS else None
+
+    def rebase(self, twin: Twin, outline: Any) -> None:
+        twin.digest = digest_of(outline)
+        twin.base = by_key(outline, twin) if len(outline) <= _KEYS else None
+
+    def _ends(self, value: Any) -> bytes:
+        items = value.values() if isinstance(value, dict) else value
+        last = () if isinstance(value, set) else itertools.islice(reversed(items), 64)
+        ends = [len(value), *itertools.islice(items, 64), *last]
+        return self.digest(ends, Form.ITEMS)
+
+    def differs(self, twin: Twin) -> bool:
+        """Whether the rank has changed it. This hashes all of it."""
+        return (value := twin.get()) is not None and self.digest(value, twin.form) != twin.digest
+
+    def is_work(self, twin: Twin) -> bool:
+        return twin.worked or self.differs(twin)
+
+    def glance(self, groups: list[list[Twin]]) -> set[int]:
+        """Those that have newly changed, as far as a few microseconds for each can tell."""
+        found = []
+        share = max(GLANCE_OBJECTS // max(len(groups), 1), 16)
+        for group in groups:
+            twins = [twin for twin in group if not twin.is_changed and twin.get() is not None]
+            arrays = [twin for twin in twins if twin.form is Form.ARRAY]
+            others = [twin for twin in twins if twin.form is not Form.ARRAY]
+            sampled = arrays[:: len(arrays) // _SAMPLED_ARRAYS + 1]
+            new = [twin for twin in arrays if _count(twin.get()) != twin.count]
+            new += [twin for twin in sampled if _sample(twin.get()) != twin.sample]
+            new += filter(self._seems_changed, others[:share])
+            for twin in new:
+                twin.is_changed = True
+            found += new
+        return {number for twin in found for number in (twin.number, *twin.aliases)}
+
+    def _seems_changed(self, twin: Twin) -> bool:
+        if twin.sample is None:
+            return self.differs(twin)
+        if twin.form is not Form.OPAQUE:
+            return bool(self._ends(twin.get()) != twin.sample)
+        if twin.sample is ...:
+            return False
+        before, twin.sample = twin.sample, self._ends(objects.attributes(twin.get()))
+        return before != twin.sample and self.differs(twin)
+
+    def is_trained(self, values: Iterable[Any]) -> bool:
+        """Whether these hold a model or an optimizer with tensors of the rank's own making."""
+        inside = reach(values, SEARCH).values()
+        if not has_weights(inside):
+            return False
+        twins = [self.table.by_id.get(id(item)) for item in inside if kinds.is_tensor(item)]
+        return any(twin is None or self.is_work(twin) for twin in twins)
+
+    def take_dropped(self) -> frozenset[int]:
+        dropped, self.table.dropped = self.table.dropped or [], []
+        return frozenset(number for number in dropped if number not in self.table.by_number)
+
+
+def has_weights(inside: Iterable[Any]) -> bool:
+    return any(kinds.is_optimizer(item) or kinds.is_model(item) for item in inside)
+
+
+def by_key(outline: Any, twin: Twin) -> dict[Any, Any] | None:
+    """None for an object that cannot be changed a key at a time."""
+    if type(outline) is dict:
+        return dict(outline)
+    return dict(enumerate(outline)) if type(twin.get()) is list else None
+
+
+def _memory(array: Any) -> tuple[int, int] | None:
+    """Where an array's bytes begin and end."""
+    kind = type(array)
+    if kind is dict or kind is list:
+        return None
+    with contextlib.suppress(RuntimeError, ValueError):  # A sparse or lazy tensor.
+        if kinds.is_tensor(array):
+            return array.data_ptr(), array.data_ptr() + array.nbytes
+        if kinds.is_ndarray(array):
+            return array.ctypes.data, array.ctypes.data + array.nbytes
+    return None
+
+
+def _count(array: Any) -> Any:
+    if not kinds.is_tensor(array):
+        return None
+    with contextlib.suppress(RuntimeError, ValueError):  # An inference or sparse tensor.
+        # A fused optimizer's step does not count, and a tensor on a GPU is not sampled.
+        trains = array.is_cuda and array.is_leaf and array.grad is not None
+        return array._version, array.data_ptr(), trains
+    return None
+
+
+def _sample(array: Any) -> Any:
+    """Edits through `.data` or NumPy do not show in a tensor's count."""
+    with contextlib.suppress(Exception):  # Not every kind of array can be viewed so.
+        if type(array) is bytearray:
+            return len(array), xxhash.xxh3_64_digest(array[:GLANCE_BYTES])
+        tensor = kinds.is_tensor(array)
+        if tensor and array.is_cuda:  # Reading it would wait for the device.
+            return None
+        if array.is_contiguous() if tensor else array.flags.forc:
+            flat = array.detach().view(-1) if tensor else array.ravel("K")
+            if flat.nbytes > GLANCE_BYTES:
+                flat = flat[:: len(flat) // _SAMPLES + 1]
+            if tensor:
+                import torch
+
+                flat = flat.contiguous().view(torch.uint8).numpy()
+            return tuple(array.shape), xxhash.xxh3_64_digest(flat.tobytes())
+    return None
+
+
+def inside_of(value: Any, form: Form) -> list[Any]:
+    """What is directly in an object, or in a change's body."""
+    if form is Form.ARRAY:
+        return []
+    found = objects.attributes(value) if form is Form.OPAQUE else objects.contents(value)
+    return list(found.values() if type(found) is dict else found)

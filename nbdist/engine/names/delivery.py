@@ -1,0 +1,381 @@
+"""One delivery on a rank: which names it takes, and which of the notebook's changes it applies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbdist.engine import mapping
+from nbdist.engine.names import merging
+from nbdist.engine.names.copies import SEARCH, Twin, has_weights
+from nbdist.engine.names.disputes import Why
+from nbdist.engine.names.merging import Merge, Verdict
+from nbdist.engine.names.namespace import Origin, RankNames
+from nbdist.errors import TransferError
+from nbdist.values import kinds
+from nbdist.wire import messages as m
+from nbdist.wire import objects, scopes
+from nbdist.wire.codec import Namespace
+from nbdist.wire.objects import GONE, Form
+from nbdist.wire.offers import Offer
+from nbdist.wire.parcel import Buffer
+from nbdist.wire.sharing import Change, New, Reader, Writer, body_of
+from nbdist.wire.twins import Entry, reach
+
+
+class Delivery:
+    """Making it runs users' code and may raise, but changes nothing. `commit` does that."""
+
+    def __init__(self, names: RankNames, request: m.Deliver, loads: Iterable[list[Buffer]]) -> None:
+        self._names, self._copies, self._namespace = names, names.copies, names.namespace
+        self._twins = names.copies.table.by_number
+        self._request = request
+        self._offers = [offer for offer in request.offers if self._is_news(offer)]
+        self._kept: dict[str, Why] = {}
+        self._unmerged: set[str] = set()  # Taken in place of what the rank assigned.
+        self._taken = self._choose()
+        self._pushed = [o for o in self._taken if o.forced or o.follows_forced]
+        self._replaced = self._to_replace()
+        self._values: Namespace = {}
+        self._changes: list[Change] = []
+        self._new: list[New] = []
+        self._adopted: dict[int, Twin] = {}
+        if self._taken or any(offer.edited for offer in self._offers):
+            with self._trial():
+                for buffers in loads:
+                    self._load(buffers)
+        self._merges = self._decide()
+
+    def _origin(self, name: str) -> Origin:
+        return self._names.origins.get(name, Origin())
+
+    def _value(self, name: str) -> Any:
+        return scopes.look_up(name, self._namespace)
+
+    def _is_news(self, offer: Offer) -> bool:
+        """A call that was planned while another was queued offers the same things again."""
+        pushed = offer.forced or offer.follows_forced
+        return pushed or offer.stamp > self._names.seen.get(offer.key, -1)
+
+    # Which names to take
+
+    def _choose(self) -> list[Offer]:
+        taken = []
+        for offer in self._offers:
+            origin = self._origin(offer.name)
+            if offer.follows_forced and not origin.own:
+                if offer.name in self._names.origins and self._names.is_touched(offer.name):
+                    pushed = next(other.name for other in self._offers if other.forced)
+                    raise TransferError(_cannot_share(offer.name, pushed))
+            elif not offer.forced:
+                rebound = offer.bound > origin.stamp
+                if not (offer.has_value and (rebound or self._misses_edit(offer))):
+                    continue
+                if why := self._reason_to_keep(offer, origin):
+                    self._kept[offer.name] = why if rebound else Why.REPLACED
+                    continue
+                if not rebound and offer.replaced <= origin.stamp and offer.name in self._namespace:
+                    self._unmerged.add(offer.name)
+            taken.append(offer)
+        return [offer for offer in taken if self._finds_its_model(offer, taken)]
+
+    def _misses_edit(self, offer: Offer) -> bool:
+        """Whether the notebook changed an object that the rank's value no longer holds."""
+        since, own = self._origin(offer.name).stamp, set(offer.numbers)
+        edited = [number for number, when in offer.edited.items() if when > since and number in own]
+        if not edited:
+            return False
+        inside = set(self._copies.among(reach([self._value(offer.name)])))
+        return not all(self._twins.get(number) in inside for number in edited)
+
+    def _reason_to_keep(self, offer: Offer, origin: Origin) -> Why | None:
+        value = self._value(offer.name)
+        same = offer.root in self._twins and self._twins[offer.root].get() is value
+        if value is GONE or same or offer.name not in self._names.origins:
+            return None
+        if origin.own and offer.from_out:
+            return Why.FROM_OUT
+        if has_weights(reach([value], SEARCH).values()) and self._names.is_touched(offer.name):
+            return Why.ASSIGNED if origin.own else Why.CHANGED
+        return None
+
+    def _finds_its_model(self, offer: Offer, taken: list[Offer]) -> bool:
+        """An optimizer for parameters that the rank's model does not have would train in vain."""
+        for lender, (key, numbers) in offer.lenders.items():
+            model = self._value(lender)
+            disputed = lender in self._kept or lender in self._names.disputes.names
+            if any(other.name == lender for other in taken) or not kinds.is_module(model):
+                continue
+            if disputed or self._origin(lender).key == key:
+                has = set(map(id, model.parameters()))
+                if all(n in self._twins and self._twins[n].id in has for n in numbers):
+                    continue
+                if offer.forced or offer.name not in self._namespace:
+                    raise TransferError(_cannot_share(lender, offer.name))
+                self._kept[offer.name] = Why.SHARES
+                return False
+        return True
+
+    def _to_replace(self) -> set[int]:
+        """A push makes new objects, so that what the rank had under other names stays as it is.
+
+        The rest is overwritten in place: settings, and what other names of the notebook's hold.
+        """
+        replaced: set[int] = set()
+        staying: set[int] = set()
+        for offer in self._pushed:
+            value = self._value(offer.name)
+            staying |= offer.shared
+            if kinds.is_editable(value):
+                staying |= {n for n in [offer.root] if n in self._twins and self._is(n, value)}
+            lent = {n for _, numbers in offer.lenders.values() for n in numbers} - offer.weights
+            replaced |= {
+                number
+                for number in self._twins.keys() & set(offer.numbers) - lent
+                if self._twins[number].form is not Form.CODE
+                if offer.weights or lent or self._copies.is_work(self._twins[number])
+            }
+        return replaced - staying
+
+    def _is(self, number: int, value: Any) -> bool:
+        return self._twins[number].get() is value
+
+    # Rebuilding
+
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[None]:
+        """Names are bound as they load, since a later value's `__setstate__` may read them."""
+        before = {o.name: self._value(o.name) for o in self._taken if ":" not in o.name}
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                objects.put(self._namespace, name, value)
+
+    def _resolve(self, number: int) -> Any:
+        twin = self._adopted.get(number) or self._twins.get(number)
+        if twin is None or (value := twin.get()) is None:
+            raise TransferError(
+                "a call that was queued earlier dropped an object that this one needs; run it again"
+            )
+        return value
+
+    def _read(self, buffers: Any) -> tuple[Namespace, list[Change], list[New]]:
+        reader, values = Reader(buffers, self._resolve), {}
+        taken = {offer.name for offer in self._taken}
+        for name, value in reader.values():
+            if name in taken:
+                values[name] = value
+                if ":" not in name:
+                    self._namespace[name] = value
+        return values, reader.changes(), reader.new()
+
+    def _load(self, buffers: list[Buffer]) -> None:
+        values, changes, new = self._read(buffers)
+        self._adopt(values)
+        twins = {**self._twins, **self._adopted} if self._adopted else self._twins
+        doubles = [
+            item
+            for item in new
+            if item.number in twins and item.number not in self._replaced
+            if twins[item.number].get() is not item.value
+        ]
+        if doubles:
+            values, changes, new = self._read(self._without(doubles, values, changes, new))
+        self._values.update(values)
+        self._changes += changes
+        self._new += new
+
+    def _adopt(self, values: Namespace) -> None:
+        """A module's own dict becomes the twin, since other modules may have imported it."""
+        for offer in self._taken:
+            own = self._value(offer.name)
+            if ":" in offer.name and offer.root and offer.root not in self._twins:
+                form = self._copies.outliner.form(own)
+                fits = type(own) is type(values.get(offer.name)) and form is not Form.CODE
+                if fits and id(own) not in self._copies.table.by_id:
+                    twin = self._adopted[offer.root] = Twin(offer.root, form, -1, offer.name)
+                    twin.pin = own
+
+    def _without(
+        self, doubles: list[New], values: Namespace, changes: list[Change], new: list[New]
+    ) -> list[memoryview]:
+        """The same delivery again, with changes to the twins in place of second copies of them."""
+        known: dict[int, Entry] = dict(self._copies.table.by_id)
+        for item in new:
+            entry = Entry(item.number, self._copies.outliner.form(item.value), item.version)
+            entry.digest, entry.written, known[id(item.value)] = item.digest, item.written, entry
+        lacking = {item.number for item in new} - {item.number for item in doubles}
+        writer = Writer(self._namespace, known, lambda number: number not in lacking)
+        writer.write_values(values)
+        for change in changes:
+            writer.write_change(change)
+        for item in doubles:
+            body = body_of(item.value, known[id(item.value)].form)
+            writer.write_change(Change(item.number, item.version, item.written or {}, body))
+        return writer.finish()
+
+    # Which changes to apply
+
+    def _decide(self) -> list[Merge]:
+        forced = {number for offer in self._pushed for number in offer.numbers} | {*self._adopted}
+        forced |= {item.number for item in self._new}  # A class that the rank had from an argument.
+        guarded: set[int] = set()  # No weights of a trained model are overwritten.
+        for offer in self._offers:
+            at_stake = not offer.weights.isdisjoint(offer.edited) and offer not in self._pushed
+            if at_stake and any(map(self._copies.is_work, self._copies.of(offer.weights))):
+                guarded.update(offer.numbers)
+        merges = []
+        for change in self._changes:
+            twin = self._adopted.get(change.number) or self._twins.get(change.number)
+            is_forced = change.number in forced
+            if twin is None or change.number in self._replaced:
+                continue
+            if change.version <= twin.version and not is_forced:
+                continue
+            if is_forced:
+                merges.append(Merge(twin, change, Verdict.OVERWRITE))
+            elif change.number in guarded and twin.form is Form.ARRAY:
+                merges.append(merging.decide_for_trained(self._copies, twin, change))
+            else:
+                merges.append(merging.decide(self._copies, twin, change))
+        return merges
+
+    # Committing
+
+    def commit(self) -> m.Receipt:
+        names, taken = self._names, {offer.name for offer in self._taken}
+        notes = _left_behind(taken, self._namespace, self._values)
+        merged = {merge.twin.number for merge in self._merges}
+        edited = {
+            n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
+        }
+        mapping.keep_for_open_maps(taken, edited)
+        added = self._add_twins()
+        for offer in self._taken:
+            names.bind(offer, self._values[offer.name])
+        restored = self._apply()
+        for twin, digest in added:
+            self._copies.settle(twin, digest)
+        for twin in restored:
+            self._copies.settle(twin)
+        names.disputes.names.update(self._kept | dict.fromkeys(self._unmerged, Why.TAKEN))
+        for offer in self._offers:
+            names.seen[offer.key] = offer.stamp
+            if offer.name and offer.name not in taken and offer.name not in self._kept:
+                self._check_reach(offer)
+        sent = {item.number for item in self._new} | {n for o in self._offers for n in o.numbers}
+        del added, self._values, self._changes, self._new, self._merges
+        self._copies.table.sweep(surely=bool(self._kept))
+        return m.Receipt(
+            frozenset(taken),
+            tuple(notes),
+            dropped=self._copies.take_dropped() | (sent - self._twins.keys()),
+            restored=frozenset({twin.number for twin in restored} | self._replaced),
+        )
+
+    def _add_twins(self) -> list[tuple[Twin, bytes]]:
+        name_of: dict[int, str] = {}
+        for offer in sorted(self._offers, key=lambda offer: -len(offer.numbers)):
+            name_of.update(dict.fromkeys(offer.numbers, offer.name))
+        for twin in self._adopted.values():
+            own, twin.pin = twin.pin, None
+            self._copies.table.add(twin, own)
+        added = []
+        new = {item.number: item for item in self._new}
+        for number, version, digest, _, value in self._new:
+            old = self._twins.get(number)
+            if old is None or old.get() is not value:
+                twin = self._succeed(old, number, version, value, name_of.get(number, ""))
+                added.append((twin, digest))
+        for number, name in name_of.items():
+            if number in self._twins:
+                self._twins[number].name = name
+        for change in self._changes:
+            if change.number in new and isinstance(cls := new[change.number].value, type):
+                objects.overwrite(cls, Form.CODE, change.body)
+        return added
+
+    def _succeed(self, old: Twin | None, number: int, version: int, value: Any, name: str) -> Twin:
+        """The rank's own values may still hold the old object, which now falls behind."""
+        table, disputes = self._copies.table, self._names.disputes
+        former: tuple[Twin, ...] = ()
+        if old is not None:
+            was = old.get()
+            table.drop(old)
+            if was is not None and id(was) not in table.by_id:
+                disputed = disputes.twins.pop(old, None)
+                behind = old.version < version or disputed
+                old.was, old.number, old.aliases = old.numbers(), -id(was), ()
+                table.add(old, was)
+                former = (old, *(twin for twin in old.former if twin.get() is not None))
+                disputes.twins.update({old: Why.OLD_COPY} if behind else {})
+        twin = self._copies.add(number, version, value, name or (old.name if old else ""))
+        twin.former = former
+        return twin
+
+    def _apply(self) -> list[Twin]:
+        """Returns the twins that are now just as the notebook has them."""
+        disputes, restored = self._names.disputes, []
+        for merge in self._merges:
+            twin, change = merge.twin, merge.change
+            if change.version > twin.version:
+                disputes.twins.update(dict.fromkeys(twin.former, Why.OLD_COPY))
+            if not merging.apply(self._copies, merge):
+                restored.append(self._swap(twin, change))
+            elif merge.clash:
+                disputes.twins[twin] = Why.BOTH
+            elif merge.verdict is not Verdict.MERGE or not self._copies.differs(twin):
+                disputes.twins.pop(twin, None)
+                restored.append(twin)
+        return [twin for twin in restored if twin.get() is not None]
+
+    def _swap(self, old: Twin, change: Change) -> Twin:
+        """For an object that cannot be changed in place."""
+        was = old.get()
+        merging.relink(self._copies, old, change.body)
+        for offer in self._offers:
+            if offer.root == change.number and self._value(offer.name) is was:
+                self._names.bind(offer, change.body)
+        old.version = -1
+        return self._succeed(old, change.number, change.version, change.body, old.name)
+
+    def _check_reach(self, offer: Offer) -> None:
+        """A change to an object that the rank's value no longer holds has not arrived."""
+        origin, disputes = self._origin(offer.name), self._names.disputes.names
+        if origin.key == offer.key:
+            origin.numbers = offer.numbers
+        if self._value(offer.name) is GONE or offer.name in disputes:
+            return
+        if origin.own and offer.doubt > origin.stamp:
+            disputes[offer.name] = Why.DOUBT
+        elif self._misses_edit(offer):
+            disputes[offer.name] = Why.REPLACED
+
+
+def _left_behind(replaced: set[str], namespace: Namespace, new: Namespace) -> list[str]:
+    """Notes on the optimizers and wrappers of models that are about to be replaced."""
+    return [
+        f"`{name}` on the ranks still holds the parameters of the old `{model}`; make it again"
+        for model in replaced
+        if kinds.is_model(old := namespace.get(model)) and old is not new[model]
+        for name, value in namespace.items()
+        if name not in replaced and value is not old and _is_built_on(value, old)
+    ]
+
+
+def _is_built_on(value: Any, model: Any) -> bool:
+    if kinds.is_optimizer(value):
+        own = set(map(id, model.parameters()))
+        return any(id(p) in own for group in value.param_groups for p in group["params"])
+    return kinds.is_model(value) and any(part is model for part in value.modules())
+
+
+def _cannot_share(first: str, second: str) -> str:
+    both = ",".join(sorted({first, second}))
+    return (
+        f"`{second}` shares objects with `{first}` in the notebook, but the ranks have changed or "
+        f"replaced their `{first}`. Make `{second}` on the ranks, or replace both with "
+        f"--push {both}"
+    )

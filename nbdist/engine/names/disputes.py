@@ -1,0 +1,82 @@
+"""What the rank keeps against the notebook. Every call that can reach such a thing is told."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+
+from nbdist.engine.names.copies import Copies, Twin
+from nbdist.engine.names.holding import used_by
+from nbdist.wire import scopes
+from nbdist.wire.codec import Namespace
+from nbdist.wire.twins import reach
+
+_SEARCH = 200_000
+_KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
+_WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
+
+
+class Why(enum.Enum):
+    ASSIGNED = _KEPT + "the ranks assigned it." + _WAYS_OUT
+    CHANGED = _KEPT + "the ranks changed it." + _WAYS_OUT
+    FROM_OUT = _KEPT + "the ranks assigned it, and the notebook's came from --out." + _WAYS_OUT
+    SHARES = _KEPT + "it shares parameters with a model that they keep." + _WAYS_OUT
+    BOTH = _KEPT + "both sides changed it in place." + _WAYS_OUT
+    REPLACED = _KEPT + "the notebook changed an object that the ranks have replaced." + _WAYS_OUT
+    TAKEN = (
+        "`{name}` is the notebook's, which was changed in place after the ranks assigned their "
+        "own. Assign it again on either side, or accept it with --push {name}"
+    )
+    DOUBT = (
+        "kept the ranks' own `{name}`, though the notebook may have assigned it again since, to "
+        "the value that it had." + _WAYS_OUT
+    )
+    OLD_COPY = (
+        "`{holder}` holds an older copy of `{name}`, which has not followed the notebook's "
+        "changes. Make `{holder}` again on the ranks"
+    )
+
+
+class Disputes:
+    def __init__(self, namespace: Namespace, copies: Copies) -> None:
+        self.names: dict[str, Why] = {}
+        self.twins: dict[Twin, Why] = {}
+        self.told: frozenset[str] = frozenset()  # The names that the running call reads.
+        self._namespace = namespace
+        self._copies = copies
+
+    def __bool__(self) -> bool:
+        self.twins = {twin: why for twin, why in self.twins.items() if twin.get() is not None}
+        return bool(self.names or self.twins)
+
+    def notes(self, reads: Iterable[str]) -> list[str]:
+        if not self:
+            return []
+        found: dict[str, str] = {}  # One line for each name.
+        todo = sorted(reads)
+        words: set[str] = set()
+        for name in todo:
+            if name in self.names:
+                found[name] = _say(self.names[name], name, name)
+            inside = reach([scopes.look_up(name, self._namespace)], _SEARCH)
+            held = set(self._copies.among(inside)) if self.twins else ()
+            for twin, why in self.twins.items():
+                if twin in held or (inside.skipped and twin.name == name):
+                    found.setdefault(twin.name, _say(why, twin.name, name))
+            used = used_by(inside.values(), self._namespace)
+            words |= used.words
+            more = set(used.reads)
+            if scopes.reads_any_name(todo, words):
+                more |= {*self.names, *(twin.name for twin in self.twins)}
+            more |= {word[1:] for word in words if word[0] == "@"}
+            todo += sorted(more.difference(todo))
+        self.told = frozenset(todo)
+        return list(found.values())
+
+
+def _say(why: Why, name: str, holder: str) -> str:
+    if ":" in name:  # A module's variable has no name to push.
+        shown = scopes.shown(name)
+        return f"kept the ranks' own `{shown}`: both sides changed it. Assign it in a %%prun cell"
+    text = why.value.format(name=name, holder=scopes.shown(holder))
+    return text if holder == name or why is Why.OLD_COPY else f"{text} (`{holder}` holds it)"

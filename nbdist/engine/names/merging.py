@@ -1,0 +1,136 @@
+"""Applies the notebook's change to a twin, keeping what the rank has changed in it."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from nbdist.engine.names.copies import Copies, Twin, by_key, inside_of
+from nbdist.values import kinds
+from nbdist.wire import objects
+from nbdist.wire.objects import GONE, Form
+from nbdist.wire.outline import digest_of
+from nbdist.wire.sharing import Change
+
+
+class Verdict(enum.Enum):
+    OVERWRITE = enum.auto()
+    MERGE = enum.auto()  # Only some keys.
+    KEEP = enum.auto()
+    AGREE = enum.auto()  # The notebook has loaded the weights that the rank trained.
+
+
+@dataclass
+class Merge:
+    twin: Twin
+    change: Change
+    verdict: Verdict
+    keys: frozenset[Any] = frozenset()
+    clash: bool = False  # The rank goes on with something other than the notebook wrote.
+
+
+def decide(copies: Copies, twin: Twin, change: Change) -> Merge:
+    merge = _decide(copies, twin, change)
+    if merge.verdict in (Verdict.OVERWRITE, Verdict.MERGE) and copies.is_trained(_dropped(merge)):
+        return Merge(twin, change, Verdict.KEEP, clash=True)
+    return merge
+
+
+def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
+    written = {key: sure for key, (when, sure) in change.written.items() if when > twin.version}
+    if not copies.is_work(twin):
+        return Merge(twin, change, Verdict.OVERWRITE)
+    target = twin.get()
+    if kinds.is_parameter(target):
+        return decide_for_trained(copies, twin, change)
+    if written.get(...) or not copies.differs(twin):
+        return Merge(twin, change, Verdict.OVERWRITE)
+    base, ours = twin.base, by_key(copies.outline(target, twin.form), twin)
+    theirs = by_key(_outline(copies, twin, change.body), twin)
+    if base is None or ours is None or theirs is None or ... in written:
+        return Merge(twin, change, Verdict.KEEP, clash=True)
+    sure = {key for key, surely in written.items() if surely}
+    notebooks = _differing(base, theirs) | written.keys()
+    # An item of a list may have moved, unless it was assigned by its index.
+    if type(target) is list and not (notebooks <= sure & ours.keys() & theirs.keys()):
+        return Merge(twin, change, Verdict.KEEP, clash=True)
+    clashing = (notebooks & _differing(base, ours)) - sure
+    return Merge(twin, change, Verdict.MERGE, frozenset(notebooks - clashing), bool(clashing))
+
+
+def decide_for_trained(copies: Copies, twin: Twin, change: Change) -> Merge:
+    """No tensor of a model that the rank has trained is overwritten."""
+    pair = (twin.get(), change.body)
+    on_host = (array.detach().cpu() if kinds.is_tensor(array) else array for array in pair)
+    if len({copies.digest(array, Form.ARRAY) for array in on_host}) == 1:
+        return Merge(twin, change, Verdict.AGREE)
+    return Merge(twin, change, Verdict.KEEP, clash=True)
+
+
+def _outline(copies: Copies, twin: Twin, body: Any) -> Any:
+    whole = twin.form in (Form.ARRAY, Form.OPAQUE)
+    if type(twin.get()) is set:
+        return copies.outline(set(body), twin.form)
+    return copies.outline(body, twin.form if whole else Form.KEYED)
+
+
+def _items(contents: Any) -> dict[Any, Any]:
+    return contents if type(contents) is dict else dict(enumerate(contents))
+
+
+def _differing(first: dict[Any, Any], second: dict[Any, Any]) -> set[Any]:
+    both = first.keys() & second.keys()
+    return (first.keys() ^ second.keys()) | {
+        key for key in both if digest_of(first[key]) != digest_of(second[key])
+    }
+
+
+def _dropped(merge: Merge) -> list[Any]:
+    """What the twin holds now, and would no longer."""
+    twin, body = merge.twin, merge.change.body
+    if merge.verdict is Verdict.MERGE:
+        now, new = _items(objects.contents(twin.get())), _items(body)
+        return [now[key] for key in merge.keys & now.keys() if now[key] is not new.get(key)]
+    staying = set(map(id, inside_of(body, twin.form)))
+    return [item for item in inside_of(twin.get(), twin.form) if id(item) not in staying]
+
+
+def apply(copies: Copies, merge: Merge) -> bool:
+    """False for an object that cannot be changed in place."""
+    twin, body = merge.twin, merge.change.body
+    twin.version, target = merge.change.version, twin.get()
+    if merge.verdict in (Verdict.KEEP, Verdict.AGREE) or target is None:
+        twin.worked = twin.worked or merge.verdict is Verdict.AGREE
+        return True
+    if merge.verdict is Verdict.MERGE:
+        outline = _outline(copies, twin, body)
+        base, theirs, body = dict(twin.base or {}), by_key(outline, twin) or {}, _items(body)
+        for key in [*(key for key in body if key in merge.keys), *(merge.keys - body.keys())]:
+            objects.put(target, key, body.get(key, GONE))
+            objects.put(base, key, theirs.get(key, GONE))
+        copies.rebase(twin, base if merge.clash else outline)
+        return True
+    with contextlib.suppress(Exception):  # Then it does not match, below.
+        objects.overwrite(target, twin.form, body)
+        if twin.form is not Form.OPAQUE:
+            return True
+    return twin.form is Form.OPAQUE and copies.digest(target, twin.form) == copies.digest(
+        body, twin.form
+    )
+
+
+def relink(copies: Copies, old: Twin, new: Any) -> None:
+    """Make the notebook's objects that held `old` hold `new`."""
+    was = old.get()
+    for parent in list(copies.table.by_number.values()):
+        if old in parent.children and parent.form not in (Form.ARRAY, Form.OPAQUE):
+            holder, unchanged = parent.get(), not copies.differs(parent)
+            found = objects.contents(holder)
+            if type(found) is dict:
+                for key in [key for key, item in found.items() if item is was]:
+                    objects.put(holder, key, new)
+            else:
+                objects.overwrite(holder, parent.form, [new if i is was else i for i in found])
+            parent.is_changed |= not unchanged

@@ -1,0 +1,116 @@
+"""What the notebook knows of one rank, from its receipts and its reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nbdist.names.observer import Group, Look, Observer
+from nbdist.wire import messages as m
+from nbdist.wire.offers import Inside, NamesReport, Offer
+from nbdist.wire.parcel import Package
+
+
+@dataclass
+class Shipment:
+    offers: tuple[Offer, ...] = ()
+    packages: tuple[Package, ...] = ()
+    imports: tuple[str, ...] = ()
+    versions: dict[int, int] = field(default_factory=dict)  # Of the objects in the packages.
+
+
+@dataclass(frozen=True)
+class Link:
+    """What of the notebook's a rank's own value may lead to."""
+
+    groups: frozenset[Group] = frozenset()
+    reads: frozenset[str] = frozenset()
+    words: frozenset[str] = frozenset()
+    homes: frozenset[str] = frozenset()
+
+    def __or__(self, other: Link) -> Link:
+        return Link(
+            frozenset(group for group in self.groups | other.groups if group.is_alive()),
+            self.reads | other.reads,
+            self.words | other.words,
+            self.homes | other.homes,
+        )
+
+
+@dataclass
+class Account:
+    # Objects, by number.
+    versions: dict[int, int] = field(default_factory=dict)  # Of those that it has.
+    changed: set[int] = field(default_factory=set)
+
+    # Names, mostly with a stamp.
+    settled: dict[str, int] = field(default_factory=dict)  # Earlier assignments are old news.
+    assigned: dict[str, int] = field(default_factory=dict)  # When the rank did.
+    used: dict[str, int] = field(default_factory=dict)  # When a call last reached it.
+    taken: dict[str, int] = field(default_factory=dict)  # The key of the offer that it last took.
+    inert: dict[str, bytes] = field(default_factory=dict)
+    seen: dict[int, int] = field(default_factory=dict)  # The stamp of the last offer, by key.
+    imports: set[str] = field(default_factory=set)
+
+    # The rank says exactly what its values hold only now and then, since finding out takes time.
+    held: dict[str, Link] = field(default_factory=dict)
+    since: Link = field(default_factory=Link)  # What calls have reached since. Any may hold it.
+    pending: dict[int, Link] = field(default_factory=dict)  # The same for unfinished calls.
+
+    def has_changed(self, look: Look | None) -> bool:
+        return bool(self.changed and look and not self.changed.isdisjoint(look.own))
+
+    def links(self, name: str, look: Look | None) -> list[Link]:
+        """All that the rank's value of this name may hold, beside what the notebook's does."""
+        links = list(self.pending.values())
+        if name in self.held:
+            return [*links, self.held[name], self.since]
+        # The rank may have put something in it by way of another name.
+        return [*links, *self.held.values(), self.since] if self.has_changed(look) else links
+
+    def received(self, shipment: Shipment, receipt: m.Receipt) -> None:
+        if not receipt.refusal:
+            self.imports.update(shipment.imports)
+            self.versions.update(shipment.versions)
+            self.changed -= receipt.restored
+            self.seen.update({offer.key: offer.stamp for offer in shipment.offers})
+        self._forget(receipt.dropped)
+        for offer in shipment.offers:
+            if offer.name in receipt.taken:
+                self.settled[offer.name] = max(offer.stamp, self.settled.get(offer.name, 0))
+                self.taken[offer.name] = offer.key
+                self.assigned.pop(offer.name, None)
+                self.inert.pop(offer.name, None)
+
+    def ran(self, stamp: int, link: Link, report: NamesReport, observer: Observer) -> None:
+        self.pending = {later: its for later, its in self.pending.items() if later > stamp}
+        self._forget(report.dropped)
+        self.changed |= report.changed
+        for name in report.assigned:
+            self.assigned[name] = self.settled[name] = stamp
+            self.inert.pop(name, None)
+        self.inert.update(report.inert)
+        for name in report.inert:
+            self.held.pop(name, None)
+        if report.holders and report.held is None:
+            self.held = dict.fromkeys(report.holders, Link()) | self.held
+            self.since |= link
+        elif report.held is not None:
+            vague = self.since | link  # For a value that the rank could not look through.
+            self.held = {
+                name: self._exact(name, held, observer)
+                if held
+                else self.held.get(name, vague) | vague
+                for name, held in report.held.items()
+            }
+            self.since = Link()
+
+    def _exact(self, name: str, held: Inside, observer: Observer) -> Link:
+        nodes = set(filter(None, map(observer.table.by_number.get, held.numbers)))
+        same = [group for group in self.held.get(name, Link()).groups if set(group.nodes) == nodes]
+        groups = same[:1] or ([Group(list(nodes))] if nodes else [])
+        return Link(frozenset(groups), held.reads, held.words, held.homes)
+
+    def _forget(self, numbers: frozenset[int]) -> None:
+        for number in numbers:
+            self.versions.pop(number, None)
+        self.changed -= numbers

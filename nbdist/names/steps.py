@@ -1,0 +1,306 @@
+"""The notebook's source as a flat list of steps, and which of them ran between two points."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+Point = tuple[int, int]  # A line and a column.
+START, END = (0, 0), (1 << 30, 0)
+# Methods after which nothing is left of what the object held.
+REPLACES_ALL = {"clear", "cache_clear", "fill", "fill_", "zero_", "copy_", "load_state_dict"}
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Code that may run no times, or many."""
+
+    start: Point
+    end: Point
+    test: ast.expr | None = None  # It is entered if this is true, or is not empty.
+    loop: bool = False
+    counter: str = ""  # The loop's variable.
+    counts_up: bool = False
+
+    def __contains__(self, point: Point) -> bool:
+        return self.start <= point <= self.end
+
+
+UNKNOWN = Block(START, END)  # A condition that nothing can decide.
+
+
+class Step(NamedTuple):
+    """A name that is read, a target that is assigned or deleted, or a call."""
+
+    node: ast.expr
+    end: Point  # It happens once the code up to here has been evaluated.
+    blocks: tuple[Block, ...]
+    source: ast.expr | None = None  # What is assigned.
+    is_item: bool = False  # The target gets each item of the source, as in a loop.
+
+
+@dataclass(eq=False)
+class Program:
+    """A cell, a script or a function's body."""
+
+    steps: list[Step] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+    exits: list[tuple[Point, Block | None]] = field(
+        default_factory=list
+    )  # With the loop it leaves.
+    locals: frozenset[str] = frozenset()
+    timed: Program | None = None  # What the cell gives to %time or %%time.
+
+
+@functools.lru_cache(maxsize=64)
+def program_of_source(source: str) -> Program:
+    program = Program()
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        _Flattener(program).visit_all(ast.parse(source).body)
+    return program
+
+
+@functools.lru_cache(maxsize=1024)
+def program_of(code: CodeType, filename: str) -> Program | None:
+    """None if the source is not at hand. Code objects from two files can be equal."""
+    source = "".join(linecache.getlines(filename))
+    if code.co_name.startswith(("<module>", "<cell line")):
+        return program_of_source(source) if source else None
+    node = _functions(source).get((code.co_name, code.co_firstlineno))
+    if node is None:
+        return None
+    program = Program(locals=frozenset(code.co_varnames + code.co_cellvars + code.co_freevars))
+    with contextlib.suppress(RecursionError):
+        _Flattener(program).visit_all(node.body)
+    return program
+
+
+@functools.lru_cache(maxsize=64)
+def _functions(source: str) -> dict[tuple[str, int], Any]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, _FUNCTIONS)]
+        return {(n.name, min(part.lineno for part in (n, *n.decorator_list))): n for n in nodes}
+    return {}
+
+
+def _start(node: Any) -> Point:
+    return node.lineno, node.col_offset
+
+
+def _end(node: Any) -> Point:
+    return node.end_lineno, node.end_col_offset
+
+
+class _Flattener:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._blocks: tuple[Block, ...] = ()
+
+    @contextlib.contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        self._program.blocks.append(block)
+        self._blocks, outer = (*self._blocks, block), self._blocks
+        yield
+        self._blocks = outer
+
+    def _branch(self, body: list[Any], test: ast.expr | None = None) -> None:
+        if body:
+            with self._inside(Block(_start(body[0]), _end(body[-1]), test)):
+                self.visit_all(body)
+
+    def _add(self, node: ast.expr, at: Any, source: Any = None, *, is_item: bool = False) -> None:
+        if isinstance(node, (ast.Tuple, ast.List)):
+            paired = isinstance(source, ast.Tuple) and len(source.elts) == len(node.elts)
+            for index, part in enumerate(node.elts):
+                if paired and not is_item:
+                    self._add(part, at, source.elts[index])
+                else:  # As in `for key, value in table.items()`.
+                    last = is_item and part is node.elts[-1]
+                    self._add(part, at, source if last else None, is_item=is_item)
+        else:
+            self._program.steps.append(Step(node, _end(at), self._blocks, source, is_item))
+
+    def visit_all(self, nodes: list[Any]) -> None:
+        for node in nodes:
+            self._visit(node)
+
+    def _visit(self, node: Any) -> None:
+        match node:
+            case ast.Name(_, ast.Load()):
+                self._add(node, node)
+            case ast.Assign(targets, value):
+                self._visit(value)
+                for target in targets:
+                    self._add(target, node, value)
+            case ast.AnnAssign(target, _, value) | ast.NamedExpr(target, value):
+                if value:
+                    self._visit(value)
+                    self._add(target, node, value)
+            case ast.AugAssign(ast.Name(name) as target, _, value):
+                self._add(ast.Name(name, ast.Load()), target)
+                self._visit(value)
+            case ast.Delete(targets):
+                for target in targets:
+                    if not isinstance(target, ast.Name):
+                        self._add(target, node)
+            case ast.alias(name, alias):
+                self._add(ast.Name(alias or name.partition(".")[0], ast.Store()), node)
+            case ast.withitem(context, target):
+                self._visit(context)
+                if target:
+                    self._add(target, target)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                self._add(ast.Name(name, ast.Store()), node)
+            case ast.Lambda():
+                pass
+            case ast.Call():
+                self._call(node)
+            case _:
+                self._control_flow(node)
+
+    def _call(self, node: ast.Call) -> None:
+        match node:
+            case ast.Call(
+                ast.Attribute(_, "run_cell_magic" | "run_line_magic"),
+                [ast.Constant("time"), *_, ast.Constant(str(body))],
+            ):
+                self._program.timed = program_of_source(body)
+            case ast.Call(ast.Attribute(_, "push")):
+                pass  # Who pushes a value means the notebook's.
+            case ast.Call(ast.Attribute(_, method)) if method in REPLACES_ALL:
+                self.visit_all(node.args)
+            case _:
+                self.visit_all([node.func, *node.args, *node.keywords])
+        self._add(node, node)
+
+    def _control_flow(self, node: Any) -> None:
+        match node:
+            case ast.For(target, items, body, orelse) | ast.AsyncFor(target, items, body, orelse):
+                self._visit(items)
+                with self._inside(_loop(target, items, _end(body[-1]))):
+                    self._add(target, target, items, is_item=True)
+                    self.visit_all(body)
+                self._branch(orelse)
+            case ast.While(test, body, orelse):
+                certain = test if isinstance(test, ast.Constant) else None
+                with self._inside(Block(_start(test), _end(body[-1]), certain, loop=True)):
+                    self.visit_all([test, *body])
+                self._branch(orelse)
+            case ast.If(test, body, orelse):
+                self._visit(test)
+                self._branch(body, test)
+                self._branch(orelse, ast.UnaryOp(ast.Not(), test))
+            case ast.Try(body, handlers, orelse, final):
+                for part in (body, *(handler.body for handler in handlers), orelse):
+                    self._branch(part, None if handlers else ast.Constant(True))
+                self.visit_all(final)
+            case ast.IfExp() | ast.BoolOp() | ast.Match():
+                with self._inside(Block(_start(node), _end(node))):
+                    self.visit_all(list(ast.iter_child_nodes(node)))
+            case _ if isinstance(node, _COMPREHENSIONS):
+                self._comprehension(node)
+            case _:
+                self.visit_all(list(ast.iter_child_nodes(node)))
+                if isinstance(node, (ast.Return, ast.Break, ast.Continue)):
+                    loops = [b for b in self._blocks if b.loop and not isinstance(node, ast.Return)]
+                    self._program.exits.append((_end(node), loops[-1] if loops else None))
+
+    def _comprehension(self, node: Any) -> None:
+        """Its variables are its own, so they get names that no other variable has."""
+        targets = (part for one in node.generators for part in ast.walk(one.target))
+        own = {part.id for part in targets if isinstance(part, ast.Name)}
+        first = node.generators[0]
+        self._visit(first.iter)
+        outside = set(ast.walk(first.iter))
+        for part in ast.walk(node):
+            if isinstance(part, ast.Name) and part.id in own and part not in outside:
+                part.id = f".{part.id}"
+        test = first.iter if len(node.generators) == 1 and not first.ifs else None
+        with self._inside(Block(_start(node), _end(node), test, loop=True)):
+            for one in node.generators:
+                self.visit_all([] if one is first else [one.iter])
+                self._add(one.target, one.target, one.iter, is_item=True)
+            self.visit_all([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt])
+
+
+def _loop(target: ast.expr, items: ast.expr, end: Point) -> Block:
+    while isinstance(items, ast.Call) and ast.unparse(items.func).endswith("tqdm") and items.args:
+        items = items.args[0]
+    counts_up = False
+    if isinstance(items, ast.Call) and len(items.args) < 3:
+        counts_up = ast.unparse(items.func).endswith(("range", "enumerate"))
+    first = target.elts[0] if isinstance(target, ast.Tuple) else target
+    counter = first.id if isinstance(first, ast.Name) else ""
+    return Block(_start(target), end, items, True, counter, counts_up)
+
+
+@functools.lru_cache(maxsize=512)
+def between(
+    program: Program, first: Point, second: Point, rounds: tuple[tuple[Block, bool], ...] = ()
+) -> list[tuple[Step, tuple[Block, ...]]]:
+    """The steps since the code was at `first`, each with the blocks that it may not have entered.
+
+    The code calls the pool at both points, and did not in between. `rounds` says of some of the
+    loops around both points whether they went round.
+    """
+    went_round = dict(rounds)
+    before = [block for block in program.blocks if first in block]
+    now = [block for block in program.blocks if second in block]
+    loops = [block for block in before if block.loop and block in now]
+    unsure = [loop for loop in loops if loop not in went_round]
+    wrapped = next((loop for loop in loops if went_round.get(loop)), None)
+    if wrapped is None and second <= first:
+        if not unsure:
+            return []
+        wrapped = unsure[-1]
+    if wrapped is not None:
+        unsure = [loop for loop in unsure if loop.start < wrapped.start]
+    elif unsure and now[-1] is unsure[-1]:  # It could not go round without passing `second`.
+        unsure.pop()
+    # A loop may also have gone round without reaching a call that is under a condition.
+    for blocks in (before, now):
+        if blocks and not blocks[-1].loop:
+            unsure += [b for b in blocks if b.loop and (b is wrapped or b not in loops)]
+    steps = [
+        step
+        for step in program.steps
+        if not (isinstance(step.node, ast.Call) and _is_at(step.node, (first, second)))
+    ]
+    found: list[tuple[Step, tuple[Block, ...]]] = []
+    for start, end in (
+        [(first, wrapped.end), (wrapped.start, second)] if wrapped else [(first, second)]
+    ):
+        entered = [b for b in before if start in b] + [b for b in now if end in b]
+        for step in steps:
+            if start <= step.end <= end and (step.end != second or end is not second):
+                doubts = tuple(block for block in step.blocks if block not in entered)
+                found.append((step, (*doubts, *[UNKNOWN] * _may_skip(program, step, start, end))))
+    met = {step for step, _ in found}
+    return found + [
+        (step, (UNKNOWN,))
+        for step in steps
+        if step not in met and any(loop in step.blocks for loop in unsure)
+    ]
+
+
+def _is_at(call: ast.Call, points: tuple[Point, ...]) -> bool:
+    """Before Python 3.11, a point has only its line."""
+    lines = range(call.lineno, _end(call)[0] + 1)
+    return any(point == _end(call) or (not point[1] and point[0] in lines) for point in points)
+
+
+def _may_skip(program: Program, step: Step, start: Point, end: Point) -> bool:
+    """Whether a `return`, `break` or `continue` on the way can jump over it."""
+    return any(
+        end == END if loop is None else loop in step.blocks and end >= loop.end
+        for point, loop in program.exits
+        if start < point < step.end
+    )

@@ -1,0 +1,169 @@
+"""Follows the notebook's code from one call of the pool to the next.
+
+Looking at a value cannot show a write that leaves it as it was, such as `history.clear()` on a list
+that only the ranks filled, or `total = 0` once more. The source can. So at each call the trail
+notes where the notebook's frames are, and reads the steps that lie between there and the last call.
+Nothing is traced, so the notebook's code runs at its full speed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+from typing import Any
+
+from nbdist.names import steps
+from nbdist.names.effects import Effects
+from nbdist.names.steps import END, START, Block, Point, Program
+from nbdist.wire.objects import ATOMS
+
+
+@dataclass
+class Place:
+    """Where one frame is."""
+
+    run: object  # The same for as long as that call of a function, or that cell, goes on.
+    program: Program | None
+    point: Point
+    counters: dict[Block, Any]
+
+
+class Trail:
+    def __init__(self, effects: Effects, namespace: dict[str, Any]) -> None:
+        self._effects = effects
+        self._namespace = namespace
+        self._places: list[Place] = []
+
+    def at_call(self) -> None:
+        """The notebook's code is calling the pool."""
+        if threading.current_thread() is threading.main_thread():
+            frames, frame = [], sys._getframe().f_back
+            while frame is not None:
+                frames.append((frame, frame.f_lasti, frame.f_lineno))
+                frame = frame.f_back
+            self._move(frames[::-1])
+
+    def finish(self) -> None:
+        """Whatever code made the last call has ended."""
+        self._move([])
+
+    def cell_ended(self, source: str, traceback: TracebackType | None) -> None:
+        """`traceback` is that of the error which ended it."""
+        frames = []
+        while traceback is not None:
+            frames.append((traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
+            traceback = traceback.tb_next
+        if frames or self._places:
+            self._move(frames)
+        else:
+            self.read(source)
+        self._places = []
+
+    def read(self, source: str) -> None:
+        """All of it ran, and made no call."""
+        program = steps.program_of_source(source)
+        for part in filter(None, [program, program.timed]):
+            self._effects.apply(part, steps.between(part, START, END))
+
+    def _move(self, stack: list[tuple[FrameType, int, int]]) -> None:
+        """`stack` has the outermost frame first, each with its instruction and its line."""
+        old, (places, frames) = self._places, self._locate(stack)
+        self._places = places
+        pairs = zip(old, places, strict=False)
+        common = sum(1 for _ in itertools.takewhile(lambda p: p[0].run is p[1].run, pairs))
+        for place in reversed(old[common:]):
+            self._apply(place.program, place.point, END)
+        if common:
+            was, now = old[common - 1], places[common - 1]
+            self._apply(now.program, was.point, now.point, frames[common - 1], _rounds(was, now))
+        for place, frame in zip(places[common:], frames[common:], strict=True):
+            self._apply(place.program, START, place.point, frame)
+
+    def _apply(
+        self,
+        program: Program | None,
+        first: Point,
+        second: Point,
+        frame: FrameType | None = None,
+        rounds: Iterable[tuple[Block, bool]] = (),
+    ) -> None:
+        if program is not None:
+            self._effects.apply(
+                program, steps.between(program, first, second, tuple(rounds)), frame
+            )
+
+    def _locate(
+        self, stack: list[tuple[FrameType, int, int]]
+    ) -> tuple[list[Place], list[FrameType]]:
+        """The notebook's frames, and the one that the last of them called.
+
+        While that one lasts, a library may call the pool many times with no notebook code between.
+        """
+        places: list[Place] = []
+        frames: list[FrameType] = []
+        callee = None
+        for frame, offset, line in stack:
+            program = self._program(frame, places) if frame.f_globals is self._namespace else None
+            if program is None:
+                callee = callee or frame
+                continue
+            point, callee = _point(frame.f_code, offset, line), None
+            # IPython runs each statement of a cell in a frame of its own.
+            run = program if frame.f_code.co_name.startswith("<") else _tag(frame)
+            places.append(Place(run, program, point, _counters(program, point, frame)))
+            frames.append(frame)
+        if places and callee:
+            places.append(Place(_tag(callee), None, START, {}))
+            frames.append(callee)
+        return places, frames
+
+    def _program(self, frame: FrameType, outer: list[Place]) -> Program | None:
+        code = frame.f_code
+        if code.co_filename.startswith("<timed") and code.co_name == "<module>" and outer:
+            return outer[-1].program and outer[-1].program.timed
+        return steps.program_of(code, code.co_filename)
+
+
+def _tag(frame: FrameType) -> object:
+    """A frame's address passes to the next call, and holding the frame would keep its variables.
+
+    Python calls `f_trace` only under a debugger, and then it is the debugger's.
+    """
+    if frame.f_trace is None:
+        frame.f_trace = lambda *_: None
+    return frame.f_trace
+
+
+@functools.lru_cache(maxsize=1024)
+def _columns(code: CodeType, first_line: int, offset: int) -> tuple[Any, ...]:
+    positions: Any = getattr(code, "co_positions", tuple)()  # New in Python 3.11.
+    return next(itertools.islice(positions, offset // 2, None), (None,) * 4)
+
+
+def _point(code: CodeType, offset: int, line: int) -> Point:
+    """The end of the expression that the frame is evaluating."""
+    _, last_line, _, column = _columns(code, line, offset)
+    return (last_line, column) if last_line and column else (line, 0)
+
+
+def _counters(program: Program, point: Point, frame: FrameType) -> dict[Block, Any]:
+    loops = [block for block in program.blocks if block.counter and point in block]
+    names = [loop.counter for loop in loops]
+    variables = frame.f_locals if loops else {}
+    values = {loop: variables.get(loop.counter) for loop in loops if names.count(loop.counter) == 1}
+    return {loop: v if type(v) in ATOMS else (id(v),) for loop, v in values.items()}
+
+
+def _rounds(was: Place, now: Place) -> Iterable[tuple[Block, bool]]:
+    """Whether each loop went round. One that counts up and has not, may have begun again."""
+    for loop, value in now.counters.items():
+        before = was.counters.get(loop, value)
+        if loop.counts_up and type(value) is type(before) is int:
+            yield loop, value > before
+        elif value != before:
+            yield loop, True

@@ -1,0 +1,63 @@
+"""What the notebook and a rank tell each other about names. Mutable objects go by number."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+# After a call, a rank looks for changes in this much of what the call reached.
+GLANCE_OBJECTS, GLANCE_BYTES = 256, 1 << 16
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A notebook name that a rank may take, or whose objects changed. Stamps number the calls."""
+
+    name: str  # As "module:attribute" for a module's. Empty for objects that go by no name.
+    key: int  # It is another each time the name is assigned.
+    stamp: int  # When anything here last changed.
+    bound: int = 0  # When the name was assigned.
+    doubt: int = 0  # When it may have been assigned again, to the value that it had.
+    replaced: int = -1  # When all that it held was last replaced in place.
+    has_value: bool = False
+    root: int | None = None  # The number of the value itself.
+    numbers: tuple[int, ...] = ()  # Of the objects in it, outermost first.
+    edited: dict[int, int] = field(default_factory=dict)  # When some of them changed.
+    weights: frozenset[int] = frozenset()  # Those that are parameters.
+    lenders: dict[str, tuple[int, frozenset[int]]] = field(default_factory=dict)  # Key, weights.
+    shared: frozenset[int] = frozenset()  # Those that other names hold, if it is pushed.
+    forced: bool = False
+    follows_forced: bool = False  # It shares parameters with a name that is being pushed.
+    from_out: bool = False
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What a call can reach, and so what the rank looks at afterwards."""
+
+    reads: frozenset[str] = frozenset()  # It is told of any dispute that these lead to.
+    names: frozenset[str] = frozenset()  # Also those that it only may read.
+    holders: frozenset[str] = frozenset()  # Its code stores into these.
+    numbers: frozenset[int] = frozenset()  # Objects that it reaches through the rank's own values.
+    is_batch: bool = False  # One of a map's many.
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What of the notebook's a rank's value holds, so that a change to it matters to that value."""
+
+    numbers: frozenset[int]
+    reads: frozenset[str]  # By its code.
+    words: frozenset[str]
+    homes: frozenset[str]  # The user's modules in it, and their classes and functions.
+
+
+@dataclass(frozen=True)
+class NamesReport:
+    """What a call did to a rank's names. Mutable objects go by the notebook's numbers for them."""
+
+    assigned: frozenset[str] = frozenset()
+    inert: dict[str, bytes] = field(default_factory=dict)  # Digests of those that can hold nothing.
+    changed: frozenset[int] = frozenset()
+    dropped: frozenset[int] = frozenset()
+    holders: frozenset[str] = frozenset()  # Their values may now hold what the call reached.
+    held: dict[str, Inside | None] | None = None  # Now and then, by name. None is "not known".

@@ -1,0 +1,67 @@
+"""Names outside the main namespace, written "module:attribute" or "module:Class.attribute"."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+import sysconfig
+from collections.abc import Collection
+from typing import Any
+
+from nbdist.errors import PACKAGE_FOLDER
+from nbdist.wire import objects
+from nbdist.wire.codec import Namespace
+from nbdist.wire.objects import GONE
+
+_INSTALLED = (sysconfig.get_path("stdlib"), PACKAGE_FOLDER)
+
+
+def path_of(module: str) -> str:
+    # Through __dict__, since asking a lazy module for an attribute would load it.
+    return str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or "")
+
+
+def is_users_module(module: str) -> bool:
+    return module != "__main__" and _is_users_file(path_of(module))
+
+
+def is_users_class(kind: type) -> bool:
+    return kind.__module__ == "__main__" or is_users_module(str(kind.__module__))
+
+
+@functools.cache
+def _is_users_file(path: str) -> bool:
+    installed = path.startswith(_INSTALLED) or "-packages" + os.sep in path
+    return path.endswith(".py") and not installed
+
+
+def shown(name: str) -> str:
+    return name.replace(":", ".")
+
+
+def look_up(name: str, namespace: Namespace) -> Any:
+    """GONE if there is no such name."""
+    if ":" not in name:
+        return namespace.get(name, GONE)
+    module, _, path = name.partition(":")
+    found = sys.modules.get(module, GONE)
+    for attribute in path.split("."):
+        found = getattr(found, "__dict__", {}).get(attribute, GONE)
+    return found
+
+
+def bind(name: str, value: Any, namespace: Namespace) -> None:
+    """GONE removes the name."""
+    if ":" not in name:
+        return objects.put(namespace, name, value)
+    module, _, path = name.partition(":")
+    *way, attribute = path.split(".")
+    setattr(functools.reduce(getattr, way, importlib.import_module(module)), attribute, value)
+
+
+def reads_any_name(reads: Collection[str], words: Collection[str]) -> bool:
+    """Whether code can read global names that it does not spell out."""
+    through_module = "user_ns" in words or ("modules" in words and "__main__" in words)
+    return through_module or any(name in reads for name in ("eval", "exec", "globals"))
