@@ -26,9 +26,8 @@ from nbdist.devices.device import Device
 from nbdist.devices.selection import GpuSpec, named_ids
 from nbdist.errors import NbdistError
 from nbdist.host import bootstrap
-from nbdist.wire.launch import SPEC_VARIABLE, HostSpec
+from nbdist.wire.launch import KEEPER_END_SECONDS, SPEC_VARIABLE, HostSpec
 
-_STOP_SECONDS = 3
 _TAIL_LINES = 12
 _FIND_PYTHON = 'python=$1; command -v "$1" >/dev/null || python=$2; exec "$python" -c "$3"'
 # Python starts a second time, so that variables such as PYTHONPATH and LD_LIBRARY_PATH count.
@@ -109,7 +108,7 @@ class RemoteSite(abc.ABC):
             await carrier.send(json.dumps({**common, SPEC_VARIABLE: spec.dumps()}))
 
     def stop(self) -> None:
-        end_all(self._carriers, _STOP_SECONDS)
+        end_all(self._carriers, KEEPER_END_SECONDS)
 
     async def _own_address(self, hosts: Mapping[str, str]) -> str:
         """This machine's address on the way to `hosts`, which maps names to network names."""

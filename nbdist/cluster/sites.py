@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from nbdist.cluster.processes import Process, module_command
 from nbdist.devices.visibility import BUS_ORDER
-from nbdist.wire.launch import SPEC_VARIABLE, HostSpec
+from nbdist.wire.launch import KEEPER_END_SECONDS, SPEC_VARIABLE, HostSpec
 
 
 @dataclass(frozen=True)
@@ -53,15 +53,20 @@ class LocalSite:
 
     async def start(self, launch: Launch) -> None:
         path = [entry for entry in sys.path if isinstance(entry, str)]
+        env = dict(launch.template.env)  # Set before Python starts, since some are read only then.
+        if first := env.get("PYTHONPATH"):
+            path[:0] = map(os.path.abspath, first.split(os.pathsep))
+            # The keeper's own packages may be found only through the notebook's.
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [first, os.environ.get("PYTHONPATH")]))
         spec = launch.spec(owner_pid=os.getpid(), folder=launch.folder, sys_path=path)
         self._keeper = Process(
             "keeper",
             module_command("nbdist.host.keeper"),
-            {SPEC_VARIABLE: spec.dumps()},
+            {**env, SPEC_VARIABLE: spec.dumps()},
             launch.folder,
             lambda code, output: launch.on_exit(0, f"its keeper ended with code {code}\n{output}"),
         )
 
     def stop(self) -> None:
         if self._keeper is not None:
-            self._keeper.stop(grace=3)
+            self._keeper.stop(grace=KEEPER_END_SECONDS)

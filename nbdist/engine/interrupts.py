@@ -11,7 +11,7 @@ from collections.abc import Iterator
 class Interrupts:
     def __init__(self) -> None:
         self.pending = False  # Asked for, but the main thread has not come back to Python.
-        self._allowed = False
+        self._allowed = self._is_ending = False
         self._running = 0
         self._interrupted = 0
 
@@ -26,13 +26,19 @@ class Interrupts:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def is_requested(self, stamp: int) -> bool:
-        return self._interrupted == stamp
+        return self._interrupted == stamp or self._is_ending
+
+    def request_for_good(self) -> None:
+        """The rank is ending, so a call that starts from now on is interrupted too."""
+        self._is_ending = True
+        if stamp := self._running:
+            self.request(stamp)
 
     def begin(self, stamp: int) -> None:
         self.install()  # Libraries such as Lightning leave their own handler behind.
         self._running = stamp
         self._allowed = True
-        if self._interrupted == stamp:
+        if self.is_requested(stamp):
             raise KeyboardInterrupt
 
     def end(self) -> None:

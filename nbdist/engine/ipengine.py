@@ -10,6 +10,7 @@ Tried with ipyparallel 9.2 on ipykernel 6.17 and 7.4.
 from __future__ import annotations
 
 import asyncio
+import atexit
 import json
 import os
 import sys
@@ -21,6 +22,7 @@ from ipykernel.iostream import OutStream
 from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
 
+from nbdist.engine.adapters.patching import around
 from nbdist.wire.launch import MAGIC, HostSpec, RankSpec
 from nbdist.wire.messages import Publish
 
@@ -52,6 +54,7 @@ class Engine(IPEngine):  # type: ignore[misc]
         os.makedirs(profile, exist_ok=True)
         engine = cls.instance(config=config, connection_info_env=json.dumps(host.connection))
         engine.on_ready = on_ready
+        _leave_out_own_exit_handlers()
         path = list(sys.path)
         engine.initialize([f"--profile-dir={profile}", "--log-level=CRITICAL"])
         sys.path[:] = path
@@ -142,6 +145,15 @@ class Engine(IPEngine):  # type: ignore[misc]
 
 def _is_ours(frames: list[Any]) -> bool:
     return len(frames) > 2 and len(frames[-2]) == len(MAGIC) and frames[-2].bytes == MAGIC
+
+
+def _leave_out_own_exit_handlers() -> None:
+    """They would wait for the engine's threads and sockets, which simply end with the process."""
+
+    @around(atexit, "register")
+    def _(register: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_own = str(getattr(handler, "__module__", "")).startswith(("ipykernel.", "IPython."))
+        return handler if is_own else register(handler, *args, **kwargs)
 
 
 def _divert(stream: Any, handle: Handler) -> Callable[[list[Any]], Any]:

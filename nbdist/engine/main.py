@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import pickle
 import secrets
-import signal
 import sys
 
 import numpy
@@ -49,7 +48,7 @@ def main(
         rank = Rank(engine, spec, device, address, events)
         adapters.install(spec)
         passes.install()
-        engine.watch(lifeline, lambda: os.killpg(0, signal.SIGKILL))
+        engine.watch(lifeline, lambda: rank.ending.hear(lifeline))
         engine.route(rank.on_main_thread, rank.on_side_thread, rank.uplink.send)
 
     Engine.run(host, spec, on_ready)

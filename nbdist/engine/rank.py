@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from nbdist.devices.selection import check_placement, seen_by_rank
-from nbdist.engine import holdings, items, profiling, stack, tasks
+from nbdist.engine import holdings, items, profiling, stack, tasks, threads
 from nbdist.engine.adapters import process_group
 from nbdist.engine.aside import aside
+from nbdist.engine.ending import Ending
 from nbdist.engine.groups import graphs
 from nbdist.engine.groups.membership import Groups
 from nbdist.engine.ipengine import Engine
@@ -53,6 +54,7 @@ class Rank:
     def __init__(
         self, engine: Engine, spec: RankSpec, device: torch.device, address: str, events: int
     ) -> None:
+        threads.note_engines()
         self._engine = engine
         self._spec = spec
         self._device = device
@@ -86,6 +88,9 @@ class Rank:
             shell.user_ns, self._interrupts, self.uplink.send, engine.next_request, self._at_rest
         )
         context.current.pause_point = self._hold.boundaries.pause_point
+        self.ending = Ending(
+            shell.user_ns, self._interrupts, lambda: self._guard.abort(self._groups.abort)
+        )
         self._side_is_bound = False
         arrays.land_on_rank()
         gpus = [gpu.uuid for gpu in seen_by_rank(spec.devices, spec.local_rank)]

@@ -21,7 +21,6 @@ from nbdist.errors import is_library, is_plumbing
 from nbdist.wire.traffic import NEW_GROUP, Frame, Operation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_DISTRIBUTED = _TORCH + "distributed"
 _NEVER_WAITS_FOR_A_PEER = tuple(_TORCH + part for part in ("utils", "serialization", "multiproc"))
 _WAITING_CALL = re.compile(r"\.(wait|result|synchronize)\(")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -61,23 +60,6 @@ def _outermost_first(top: FrameType) -> list[FrameType]:
 
 def _distributed_calls(frames: list[FrameType]) -> list[str]:
     return [f.f_code.co_name for f in frames if f.f_code.co_filename.endswith("_c10d.py")]
-
-
-def helpers() -> list[list[FrameType]]:
-    """The stacks of the other threads that are at work, and may be making collectives.
-
-    Libraries leave daemon threads and idle workers behind for good, so those do not count.
-    """
-    tops = sys._current_frames()
-    others = (t for t in threading.enumerate() if t is not threading.main_thread())
-    stacks = ((t, _outermost_first(tops[t.ident])) for t in others if t.ident in tops)
-    return [frames for thread, frames in stacks if _is_at_work(thread, frames)]
-
-
-def _is_at_work(thread: threading.Thread, frames: list[FrameType]) -> bool:
-    if thread.daemon:
-        return any(frame.f_code.co_filename.startswith(_DISTRIBUTED) for frame in frames)
-    return frames[-1].f_code.co_name != "_worker"
 
 
 def with_root(operations: tuple[Operation, ...], frames: list[FrameType]) -> tuple[Operation, ...]:

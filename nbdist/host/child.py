@@ -104,6 +104,11 @@ class Child:
                 with contextlib.suppress(ConnectionError):
                     self.events.send(b".")
 
+    def end(self) -> None:
+        """Ask the rank to end as a script does."""
+        with contextlib.suppress(OSError):
+            os.write(self._lifeline, b".")
+
     def kill(self) -> None:
         """End the rank and its process group, which holds its workers."""
         for send in (os.killpg, os.kill):

@@ -32,13 +32,22 @@ from nbdist.host.child import Child, open_descriptors
 from nbdist.host.preparation import check_way_back, no_way_back, own_address, prepare
 from nbdist.wire import messages as m
 from nbdist.wire import sockets
-from nbdist.wire.launch import MAGIC, OWNER, SPEC_VARIABLE, HostSpec, RankSpec, keeper_address
+from nbdist.wire.launch import (
+    END_SECONDS,
+    MAGIC,
+    OWNER,
+    SPEC_VARIABLE,
+    HostSpec,
+    RankSpec,
+    keeper_address,
+)
 from nbdist.wire.parcel import Label, Segment
 
 _PULSE_SECONDS = 1.0
 _GREETING_SECONDS = 0.02
 _OUTPUT_REST_SECONDS = 0.02  # Lets lines gather, so that a flood makes few messages.
 _CONNECT_SECONDS = 30
+_ORPHAN_SECONDS = 2  # For ranks to end once the notebook is gone, whose successor wants the GPUs.
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGIO)
 
@@ -57,7 +66,7 @@ class Keeper:
         self._hung_up: set[Child] = set()
         self._segments: dict[str, Segment] = {}
         self._sampler = Sampler()
-        self._heard = False
+        self._heard = self._is_ending = False
         self._wakeup, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -67,6 +76,14 @@ class Keeper:
         self._link_lost = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
 
     def serve(self) -> None:
+        try:
+            self._serve()
+        finally:
+            _ignore_stop_signals()
+            self._is_ending = True
+            self._end_ranks()
+
+    def _serve(self) -> None:
         started = pulse_at = output_at = time.monotonic()
         while self._spec.owner_pid in (None, os.getppid()):
             now = time.monotonic()
@@ -90,6 +107,7 @@ class Keeper:
             if self._beacon and self._beacon.fd in ready:
                 self._beacon.hang_up()
             if self._wakeup in ready:
+                os.read(self._wakeup, 4096)
                 self._reap()
             if self._socket in ready:
                 self._answer(*pickle.loads(self._socket.recv_multipart()[-1]))
@@ -104,10 +122,24 @@ class Keeper:
         return {source for source, _ in ready}
 
     def _send(self, source: bytes, event: bytes) -> None:
-        self._socket.send_multipart([OWNER, MAGIC, source, event])
+        if not self._is_ending:
+            self._socket.send_multipart([OWNER, MAGIC, source, event])
+
+    def _end_ranks(self) -> None:
+        """Returns when they have ended, or their time is up."""
+        for child in self._children.values():
+            child.end()
+        deadline = time.monotonic() + END_SECONDS
+        while self._children and time.monotonic() < deadline:
+            if self._link_lost.poll(0) or self._spec.owner_pid not in (None, os.getppid()):
+                deadline = min(deadline, time.monotonic() + _ORPHAN_SECONDS)
+            time.sleep(0.002)
+            for child in self._children.values():  # A handler that prints or logs must not block.
+                child.relay_events()
+                child.relay_output()
+            self._reap()
 
     def _reap(self) -> None:
-        os.read(self._wakeup, 4096)
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 for rank, child in list(self._children.items()):
@@ -219,7 +251,6 @@ def main(*, tethered: bool = False) -> None:
             _stop_with_stdin()
             check_way_back(spec)
         Keeper(replace(spec, folder=folder)).serve()
-        _ignore_stop_signals()
     except BaseException as error:
         _ignore_stop_signals()
         stopped = isinstance(error, SystemExit)

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from nbdist.devices.cgroups import usable_cores
 from nbdist.devices.device import Device
 from nbdist.devices.discovery import discover
 from nbdist.devices.selection import Selection, select, select_cpus
@@ -104,8 +105,7 @@ def _select(spec: HostSpec) -> Selection:
 
 
 def _set_environment(spec: HostSpec, ranks: int) -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    defaults = {**_DEFAULTS, "OMP_NUM_THREADS": str(max(1, (cores or 1) // ranks))}
+    defaults = {**_DEFAULTS, "OMP_NUM_THREADS": str(max(1, usable_cores() // ranks))}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     address = own_address(spec)

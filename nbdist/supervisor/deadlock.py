@@ -31,20 +31,26 @@ def unmatched(rank: int, traffic: Mapping[int, Traffic]) -> dict[str, set[int]]:
     def of(peer: int) -> Traffic:
         return traffic.get(peer, Traffic())
 
+    def add(kind: str, group: str, peers: Iterable[int]) -> None:
+        """What a background thread started, the peer's may match while its main thread rests."""
+        in_background = group in own.background
+        absent = (peer for peer in peers if not (in_background and of(peer).has_helpers))
+        missing.setdefault(kind, set()).update(absent)
+
     for group, count in own.collectives.items():
         behind = {p for p in own.members[group] if of(p).collectives.get(group, 0) < count}
-        missing.setdefault(group, set()).update(behind)
+        add(group, group, behind)
     for (group, peer, tag), count in own.sent.items():
         if (
             of(peer).received.get((group, rank, tag), 0) < count
             and _surplus(peer, group, tag, traffic) > 0
         ):
-            missing.setdefault("send", set()).add(peer)
+            add("send", group, [peer])
     for (group, peer, tag), count in own.received.items():
         if peer == ANYONE and _surplus(rank, group, tag, traffic) < 0:
-            missing.setdefault("recv", set()).update(set(own.members.get(group, ())) - {rank})
+            add("recv", group, set(own.members.get(group, ())) - {rank})
         elif peer != ANYONE and of(peer).sent.get((group, rank, tag), 0) < count:
-            missing.setdefault("recv", set()).add(peer)
+            add("recv", group, [peer])
     return {kind: peers for kind, peers in missing.items() if peers}
 
 

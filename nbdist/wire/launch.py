@@ -15,6 +15,8 @@ MAGIC = b"nbdist"  # The frame that tells our messages from Jupyter's on an engi
 OWNER = b"nbdist-owner"  # The notebook's address on the controller's queues.
 SILENCE_SECONDS = 10  # After this long without a sign of life, a link counts as cut.
 KNOCK_SECONDS = 0.5  # How long one host waits for another to accept a connection.
+END_SECONDS = 5  # For a rank to end as a script does, before it is killed.
+KEEPER_END_SECONDS = END_SECONDS + 3
 RUNNING_ITEM = struct.Struct("q")  # Starts a rank's crash file. -1 is no item.
 
 Address = tuple[str, int]

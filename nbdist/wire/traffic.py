@@ -30,6 +30,8 @@ class Traffic:
     sent: dict[tuple[str, int, int], int] = field(default_factory=dict)  # By group, peer and tag.
     received: dict[tuple[str, int, int], int] = field(default_factory=dict)
     making: tuple[str, tuple[int, ...]] | None = None  # The newest sub-group that it asked for.
+    background: frozenset[str] = field(default=frozenset(), compare=False)  # Other threads' groups.
+    has_helpers: bool = field(default=False, compare=False)  # Other threads are at work.
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import time
 import pytest
 import torch
 
+from nbdist.devices.cgroups import free_host_bytes
 from nbdist.engine.training import verdict
 from nbdist.engine.training.gate import Gate
-from nbdist.engine.training.gpu import free_host_bytes
 from nbdist.engine.training.verdict import Extent, Position
 
 

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import nbdist
+from nbdist.devices.cgroups import usable_cores
 
 BUSY = """%%prun
 import ctypes, subprocess
@@ -172,9 +173,7 @@ def test_ranks_share_the_threads_and_draw_their_own_numbers(pool):
         return torch.get_num_threads(), torch.rand(1).item(), numpy.random.rand(), random.random()
 
     (threads, *first), (_, *second) = pool.run(draws)
-    assert threads == int(
-        os.environ.get("OMP_NUM_THREADS", max(1, len(os.sched_getaffinity(0)) // 2))
-    )
+    assert threads == int(os.environ.get("OMP_NUM_THREADS", max(1, usable_cores() // 2)))
     assert not set(first) & set(second)
 
 

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as internals
 
+from nbdist.engine import threads
 from nbdist.engine.adapters.patching import around
 from nbdist.engine.groups import descriptors
 from nbdist.engine.groups.breaker import Breaker
@@ -112,6 +113,18 @@ def watch_new_groups(notify: Callable[[GroupSpec], None], breaker: Breaker) -> N
 
     internals.ProcessGroupGloo.__init__ = __init__  # type: ignore[assignment,method-assign]
     internals._new_process_group_helper = _new_process_group_helper
+
+
+def watch_background_use(notify: Callable[[Group], None]) -> None:
+    """Every collective and message first asks whether this rank is in the group."""
+    is_not_a_member = internals._rank_not_in_group
+
+    def _rank_not_in_group(group: Group) -> bool:
+        if threads.is_background(threading.current_thread()):
+            notify(group or internals._world.default_pg)
+        return is_not_a_member(group)
+
+    internals._rank_not_in_group = _rank_not_in_group
 
 
 def _make_with_gloo(size: int, rank: int, ranks: Any, backend: str, *args: Any, **more: Any) -> Any:

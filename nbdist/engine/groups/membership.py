@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from nbdist.engine import threads
 from nbdist.engine.groups import c10d, dead, descriptors, graphs, heap
 from nbdist.engine.groups.breaker import Breaker
 from nbdist.engine.groups.messaging import Messaging
@@ -46,6 +47,7 @@ class Groups:
         self._retired: list[Any] = []
         self._specs: dict[str, GroupSpec] = {}
         self._baseline: dict[str, int] = {}
+        self._background: set[int] = set()  # Ids of the groups that other threads have used.
         self._joined_at = 0  # Stays 0 until it first joins.
         self._left = True
         self._aborting = threading.Lock()
@@ -58,6 +60,7 @@ class Groups:
             self._graphs.watch(self.traffic)
             c10d.keep_barriers_on_nccl()
         c10d.watch_new_groups(lambda spec: self._specs.update({spec.name: spec}), self._breaker)
+        c10d.watch_background_use(lambda group: self._background.add(id(group)))
         c10d.swap_registry(c10d.unconnected(spec.backend, spec.rank, spec.world_size))
         self.abort()
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
@@ -96,6 +99,7 @@ class Groups:
         del before  # Its tables would be searched as if they were the user's.
         self._specs = {spec.name: spec for spec in layout.groups}
         self._messaging.reset()
+        self._background.clear()
         new = c10d.groups()
         self._graphs.replayed.clear()
         lanes = (lane for group in new.values() for lane in c10d.lanes(group).items())
@@ -180,11 +184,12 @@ class Groups:
     def traffic(self) -> Traffic:
         if self._left:
             return Traffic()
-        members, counts = {}, {}
+        members, counts, background = {}, {}, []
         for group in c10d.groups().values():
             for name, counter in c10d.lanes(group).items():
                 others = self._messaging.uncollective[name] + self._baseline.get(name, 0)
                 members[name] = c10d.members(group)
+                background += [name] * (id(group) in self._background)
                 counts[name] = c10d.sequence_number(counter) + self._graphs.replayed[name] - others
         members[NEW_GROUP], counts[NEW_GROUP] = (
             tuple(range(self._spec.world_size)),
@@ -194,7 +199,8 @@ class Groups:
             ((spec.name, spec.ranks) for spec in reversed(list(self._specs.values()))), None
         )
         sent, received = dict(self._messaging.sent), dict(self._messaging.received)
-        return Traffic(members, counts, sent, received, making)
+        helpers = threads.any_at_work()
+        return Traffic(members, counts, sent, received, making, frozenset(background), helpers)
 
     def operations(self, beside: str = "gloo") -> tuple[Operation, ...]:
         """Those of the pool's backend, and of the one `beside` it."""

@@ -16,7 +16,6 @@ from nbdist.engine.groups import heap
 from nbdist.engine.groups.membership import Groups
 from nbdist.engine.solo import replicas, state
 from nbdist.engine.solo.world import POOLS_GROUP, World
-from nbdist.engine.stack import helpers
 from nbdist.engine.training import wrappers
 from nbdist.errors import NbdistError
 from nbdist.spmd import context
@@ -46,13 +45,14 @@ class Switch:
         if not request.solo:
             self._world.tidy()
             return work()
-        before = None if helpers() else self._groups.traffic()
+        before = self._groups.traffic()
         with self._alone():
             done = work()
             if done.failure and done.failure.in_a_pass:
                 _clear_steps()
         # Compiled code, DTensor and DDP's backward pass call a group past every check.
-        if not done.failure and before is not None and before != self._groups.traffic():
+        after = self._groups.traffic()
+        if not done.failure and before != after and not (before.has_helpers and after.background):
             failure = failures.describe(NbdistError(POOLS_GROUP), self._device)
             return replace(done, failure=failure)
         return done

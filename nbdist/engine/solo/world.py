@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as internals
 
+from nbdist.engine import threads
 from nbdist.engine.adapters.patching import around
 from nbdist.errors import NbdistError
 from nbdist.wire.launch import RankSpec
@@ -36,13 +37,13 @@ _PATIENCE = timedelta(minutes=30)
 _native: Any = torch._C._distributed_c10d
 _pools: Any = internals._world
 _make_group: Any = internals._new_process_group_helper  # Before the pool watches it.
-_is_not_a_member = internals._rank_not_in_group
 
 
 class World:
     def __init__(self, spec: RankSpec) -> None:
         self._spec = spec
         self._groups = _Groups((spec.rank + 1) * _NAMES_FOR_EACH_RANK)
+        self._is_not_a_member = internals._rank_not_in_group
         self._is_entered = False
         self._threads: WeakSet[threading.Thread] = WeakSet()
 
@@ -66,24 +67,21 @@ class World:
     def tidy(self) -> None:
         """Once no thread of a solo call is left, torch is as it was, and a step pays nothing."""
         if not any(thread in self._threads for thread in threading.enumerate()):
-            internals._world, internals._rank_not_in_group = _pools, _is_not_a_member
+            internals._world, internals._rank_not_in_group = _pools, self._is_not_a_member
 
     def _divide(self) -> None:
         def check(group: Any) -> bool:
             """Every collective and message asks this first."""
             if group in _pools.pg_map and self._has_this_thread():
                 raise NbdistError(POOLS_GROUP)
-            return _is_not_a_member(group)
+            return self._is_not_a_member(group)
 
         internals._world = cast(Any, _ByThread(self._groups, self._has_this_thread))
         internals._rank_not_in_group = check
 
     def _has_this_thread(self) -> bool:
-        """Native threads, such as autograd's, work for the main thread and go where it goes."""
         thread = threading.current_thread()
-        if thread is threading.main_thread() or isinstance(thread, threading._DummyThread):
-            return self._is_entered
-        return thread in self._threads
+        return self._is_entered if threads.is_main(thread) else thread in self._threads
 
     def _prepare(self) -> None:
         groups = self._groups

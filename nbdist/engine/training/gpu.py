@@ -1,14 +1,11 @@
-"""All that the step guard asks of CUDA, and of the host's memory."""
+"""All that the step guard asks of CUDA."""
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 _CHUNK_BYTES = 8 << 20
@@ -78,25 +75,3 @@ def chunks(storage: torch.UntypedStorage) -> tuple[torch.Tensor, ...]:
     """Views of its bytes."""
     whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return tuple(whole.split(_CHUNK_BYTES))
-
-
-def free_host_bytes(root: Path = Path("/")) -> int:
-    """What the machine has free, or less under a container's or a Slurm job's limit."""
-    free = [psutil.virtual_memory().available]
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents) if controllers in ("", "memory") else ():
-                with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
-                    free.append(_free_in(root / "sys/fs/cgroup" / controllers / group))
-    return min(free)
-
-
-def _free_in(group: Path) -> int:
-    names = ("memory.max", "memory.current", "inactive_file")
-    if (group / "memory.limit_in_bytes").exists():  # cgroup v1
-        names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-    limit, used = (int((group / name).read_text()) for name in names[:2])
-    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    return limit - used + int(counts.get(names[2], 0))

@@ -15,11 +15,12 @@ import contextlib
 import threading
 from collections.abc import Callable
 
+from nbdist.devices.cgroups import free_host_bytes
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.training import backup, verdict
 from nbdist.engine.training.counters import HostState
 from nbdist.engine.training.gate import Gate
-from nbdist.engine.training.gpu import Gpu, free_host_bytes
+from nbdist.engine.training.gpu import Gpu
 from nbdist.engine.training.steps import Steps, current_mode
 from nbdist.wire.launch import RankSpec
 

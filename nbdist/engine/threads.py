@@ -1,0 +1,55 @@
+"""The threads that users' code and its libraries start on a rank."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from types import FrameType
+
+import torch
+
+_DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed")
+_engines: set[threading.Thread] = set()
+
+
+def note_engines() -> None:
+    """Call it before any of users' code has run."""
+    _engines.update(threading.enumerate())
+
+
+def is_main(thread: threading.Thread) -> bool:
+    """Native threads, such as autograd's, work for the main thread and count as part of it."""
+    return thread is threading.main_thread() or isinstance(thread, threading._DummyThread)
+
+
+def is_background(thread: threading.Thread) -> bool:
+    return thread not in _engines and not is_main(thread)
+
+
+def any_at_work() -> bool:
+    """Whether a background thread may yet make a collective.
+
+    Libraries leave daemon threads and idle workers behind for good, so those do not count.
+    """
+    others = list(filter(is_background, threading.enumerate()))
+    tops = sys._current_frames() if others else {}
+    return any(_is_at_work(t, tops[t.ident]) for t in others if t.ident in tops)
+
+
+def _is_at_work(thread: threading.Thread, top: FrameType) -> bool:
+    if thread.daemon:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(top))
+        return any(file.startswith(_DISTRIBUTED) for file in files)
+    queue = top.f_locals.get("work_queue") if top.f_code.co_name == "_worker" else None
+    return queue is None or not queue.empty()
+
+
+def finish() -> None:
+    """What Python does before it exits: end the executors, and wait for all but daemons."""
+    for handler in reversed(getattr(threading, "_threading_atexits", ())):
+        handler()
+    for thread in filter(is_background, threading.enumerate()):
+        if not thread.daemon:
+            thread.join()
