@@ -236,7 +236,7 @@ class Rank:
     @contextlib.contextmanager
     def _at_rest(self) -> Iterator[Traffic]:
         self._guard.end_call(drained=True)
-        with profiling.set_aside():
+        with profiling.set_aside(), self._switch.set_aside():
             yield self._groups.traffic()
         self._guard.begin_call()
 

@@ -154,6 +154,7 @@ class Dispatcher:
             timeout=timeout,
             noun="cell" if any(run.cell for run, _ in runs.values()) else "call",
             now=now,
+            solo=any(run.solo for run, _ in runs.values()),
         )
         debugs = any(run.keeps_failure for run, _ in runs.values())
         return Call(

@@ -22,6 +22,7 @@ class Order:
     timeout: float | None = None
     noun: str = "call"
     now: bool = False  # It is a look: it runs at the next step boundary of a job that is ahead.
+    solo: bool = False  # Its ranks work apart, so none depends on another.
 
 
 class Cause(enum.Enum):

@@ -71,7 +71,7 @@ class Holds:
     def _ask(self, job: CallState) -> None:
         request = m.Hold(job.order.stamp, 0)
         asks = {self._state.inquire(rank, request): rank for rank in sorted(job.busy)}
-        job.gathering = Gathering(self._state.now, asks)
+        job.gathering = Gathering(self._state.now, asks, least=0 if job.order.solo else None)
 
     def _align(self, job: CallState, gathering: Gathering) -> None:
         state = self._state
@@ -92,7 +92,8 @@ class Holds:
         if job.held.keys() == job.busy and (gathering.least is not None or len(counts) == 1):
             traffic = {rank: held.traffic for rank, held in job.held.items()}
             finished = {rank: done.traffic for rank, done in job.results.items()}
-            if behind := deadlock.behind(traffic | finished) & traffic.keys():
+            behind = deadlock.behind(traffic | finished) & traffic.keys()
+            if behind and not job.order.solo:
                 self._stop_counting(job)
                 self._go_on(job, behind)
             else:
@@ -143,7 +144,8 @@ class Holds:
         job.in_flight = state.leftovers()
 
     def describe_spread(self) -> str:
-        held = self._state.aside.held if self._state.aside else {}
+        job = self._state.aside
+        held = job.held if job and not job.order.solo else {}
         alike: dict[int, list[int]] = {}
         for rank in sorted(held):
             alike.setdefault(held[rank].steps, []).append(rank)

@@ -129,10 +129,12 @@ class CallState:
 
     @property
     def must_end(self) -> bool:
-        return bool(self.stops or self.deaths or self.error)
+        return bool(self.stops or self.error or (self.deaths and not self.order.solo))
 
     @property
     def is_failing(self) -> bool:
+        if self.order.solo:  # The other trials go on.
+            return self.error is not None or self.stopping_since is not None
         failed = any(done.failure for done in self.results.values())
         return bool(failed or self.deaths or self.error or self.stopping_since is not None)
 

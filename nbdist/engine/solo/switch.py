@@ -21,6 +21,7 @@ from nbdist.errors import NbdistError
 from nbdist.spmd import context
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.messages import Done, Run
+from nbdist.wire.traffic import Traffic
 
 # LOCAL_RANK stays, since it names the device. A program that an item starts gets a port of its own.
 _VARIABLES = {
@@ -39,23 +40,56 @@ class Switch:
         self._groups = groups
         self._note = note
         self._world = World(spec)
+        self._stay: contextlib.ExitStack | None = None  # Closing it leaves the world of one.
+        self._arrived_with = Traffic()
+        self._used_pools_group = False
+        self._job_is_solo = False  # The one that is held between two steps.
 
     def run(self, request: Run, work: Callable[[], Done]) -> Done:
         """Outside the part that can be interrupted, so the rank is never left half way."""
-        if not request.solo:
+        is_users_code = request.cell is not None or request.passes_local_rank
+        if not (request.solo or (self._job_is_solo and is_users_code)):
             self._world.tidy()
             return work()
-        before = self._groups.traffic()
-        with self._alone():
+        self._used_pools_group = False
+        self._enter()
+        try:
             done = work()
             if done.failure and done.failure.in_a_pass:
                 _clear_steps()
-        # Compiled code, DTensor and DDP's backward pass call a group past every check.
-        after = self._groups.traffic()
-        if not done.failure and before != after and not (before.has_helpers and after.background):
+        finally:
+            self._leave()
+        if self._used_pools_group and not done.failure:
             failure = failures.describe(NbdistError(POOLS_GROUP), self._device)
             return replace(done, failure=failure)
         return done
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """While a job is held the rank is in the pool's world, where it may have to be repaired."""
+        if self._stay is None:
+            yield
+            return
+        self._leave()
+        used, self._job_is_solo = self._used_pools_group, True
+        try:
+            yield
+        finally:
+            self._used_pools_group, self._job_is_solo = used, False
+            self._enter()
+
+    def _enter(self) -> None:
+        self._arrived_with, self._stay = self._groups.traffic(), contextlib.ExitStack()
+        self._stay.enter_context(self._alone())
+
+    def _leave(self) -> None:
+        """Compiled code, DTensor and DDP's backward pass call a group past every check."""
+        assert self._stay is not None
+        stay, self._stay = self._stay, None
+        stay.close()
+        before, after = self._arrived_with, self._groups.traffic()
+        if before != after and not (before.has_helpers and after.background):
+            self._used_pools_group = True
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
