@@ -80,7 +80,7 @@ def test_log_prints_until_bound(capsys):
     nbdist.log(step=1_234_567, loss=np.float32(0.5))
     assert capsys.readouterr().out == "step=1234567 loss=0.5\n"
     records = []
-    context.bind(torch.device("meta"), lambda *record: records.append(record))
+    context.bind(torch.device("meta"), [], lambda *record: records.append(record))
     nbdist.log(loss=torch.ones(1, requires_grad=True))
     nbdist.log(2, n=3)
     assert repr(records) == "[(None, {'loss': 1.0}), (2.0, {'n': 3.0})]"
@@ -93,9 +93,9 @@ def test_nothing_waits_in_a_map_item():
     waits += [nbdist.all_gather, nbdist.all_reduce, nbdist.broadcast, nbdist.resync]
     waits += [nbdist.string_list_all_gather, lambda _: nbdist.barrier()]
     for wait in waits:
-        with pytest.raises(NbdistError, match=r"pool\.run"), context.alone():
+        with pytest.raises(NbdistError, match=r"pool\.run"), context.alone(0, 1):
             wait("reached")
-    with context.alone():
+    with context.alone(0, 1):
         assert [getattr(nbdist, name)(add)(1) for name in NOT_WAITING] == [2, 2, 2]
     assert nbdist.all_reduce(1) == 1
 
