@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from nbdist.wire.launch import RUNNING_ITEM
-from nbdist.wire.messages import Logged
 
 _NONE = -1
 _slot = memoryview(bytearray(RUNNING_ITEM.pack(_NONE))).cast("q")
@@ -36,7 +35,8 @@ def marking() -> Iterator[Callable[[int], None]]:
         _slot[0] = _NONE
 
 
-def logged(step: float | None, values: dict[str, float]) -> Logged:
+def count_entry() -> tuple[int | None, int]:
+    """For a call of `log`: the running item, and how often it had logged before."""
     if (item := running()) is None:
-        return Logged(step, values)
-    return Logged(step, values, item, next(_counts.setdefault(item, itertools.count())))
+        return None, 0
+    return item, next(_counts.setdefault(item, itertools.count()))

@@ -25,7 +25,13 @@ from nbdist.wire.launch import HostSpec, RankSpec, is_launcher_variable
 
 
 def main(
-    host: HostSpec, spec: RankSpec, address: str, events: int, lifeline: int, crashes: int
+    host: HostSpec,
+    spec: RankSpec,
+    address: str,
+    events: int,
+    lifeline: int,
+    crashes: int,
+    logs: int,
 ) -> None:
     """`address` is where other hosts reach this one. The descriptors lead to the keeper."""
     os.set_inheritable(crashes, False)
@@ -45,7 +51,7 @@ def main(
     workers.send_definitions_by_value()
 
     def on_ready(engine: Engine) -> None:
-        rank = Rank(engine, spec, device, address, events)
+        rank = Rank(engine, spec, device, address, events, logs)
         adapters.install(spec)
         passes.install()
         engine.watch(lifeline, lambda: rank.ending.hear(lifeline))

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from nbdist.devices.selection import check_placement, seen_by_rank
-from nbdist.engine import holdings, items, profiling, stack, tasks, threads
+from nbdist.engine import holdings, profiling, stack, tasks, threads
 from nbdist.engine.adapters import process_group
 from nbdist.engine.aside import aside
 from nbdist.engine.ending import Ending
@@ -25,6 +25,7 @@ from nbdist.engine.groups.membership import Groups
 from nbdist.engine.ipengine import Engine
 from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.memory import census
+from nbdist.engine.metrics import Metrics
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.names.receiver import Receiver
@@ -52,7 +53,13 @@ from nbdist.wire.traffic import Snapshot, Traffic
 
 class Rank:
     def __init__(
-        self, engine: Engine, spec: RankSpec, device: torch.device, address: str, events: int
+        self,
+        engine: Engine,
+        spec: RankSpec,
+        device: torch.device,
+        address: str,
+        events: int,
+        logs: int,
     ) -> None:
         threads.note_engines()
         self._engine = engine
@@ -69,6 +76,7 @@ class Rank:
         self._interrupts = GuardedInterrupts(self._guard)
         self._interrupts.install()
         self.uplink = Uplink(events, self._interrupts)
+        self._metrics = Metrics(logs, self.uplink.send)
         self._prompts = Prompts(self.uplink)
         self._groups = Groups(spec, device, address)
         self._progress = Progress(waits_spin=spec.backend == "nccl")
@@ -94,7 +102,7 @@ class Rank:
         self._side_is_bound = False
         arrays.land_on_rank()
         gpus = [gpu.uuid for gpu in seen_by_rank(spec.devices, spec.local_rank)]
-        context.bind(device, gpus, lambda *entry: self.uplink.send(items.logged(*entry)))
+        context.bind(device, gpus, self._metrics.record)
 
     def on_main_thread(self, data: bytes) -> None:
         self._answer(data, self._main, in_order=True)
@@ -163,6 +171,7 @@ class Rank:
     def _side(self, request: m.Request[Any]) -> Any:
         match request:
             case m.Probe():
+                self._metrics.send_arrived()
                 return self._snapshot()
             case m.Pulse():
                 return None
@@ -172,6 +181,7 @@ class Rank:
             case m.Hold(stamp, least):
                 return self._hold.boundaries.want(stamp, least)
             case m.Abort():
+                self._metrics.drop_waiting()
                 return self._guard.abort(self._groups.abort)
             case m.Answer(text):
                 return self._prompts.answers.put(text)
@@ -216,6 +226,7 @@ class Rank:
         if done.failure and self._hold.was_stopped and not done.failure.in_a_pass:
             done = replace(done, failure=replace(done.failure, between_steps=True))
         was_cut = done.failure is not None and not done.failure.between_steps
+        self._metrics.finish()
         self._guard.end_call(drained=not was_cut)
         traffic = self._groups.traffic()
         self._cache.hold(was_cut and before not in (None, traffic))
@@ -235,6 +246,7 @@ class Rank:
 
     @contextlib.contextmanager
     def _at_rest(self) -> Iterator[Traffic]:
+        self._metrics.finish()
         self._guard.end_call(drained=True)
         with profiling.set_aside(), self._switch.set_aside():
             yield self._groups.traffic()

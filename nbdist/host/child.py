@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from nbdist.host.preparation import own_address
 from nbdist.wire.launch import RUNNING_ITEM, HostSpec, RankSpec
-from nbdist.wire.messages import Died, Printed
+from nbdist.wire.messages import Died, Logs, Printed
 from nbdist.wire.sockets import HEADER
 
 # Forking a keeper that has imported torch starts a rank in milliseconds. Only Linux allows it.
@@ -41,7 +41,7 @@ class Child:
         self._tail = ""
         self._unread = bytearray()
         self.events, theirs = socket.socketpair()
-        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        (out, their_out), (err, their_err), (logs, their_logs) = os.pipe(), os.pipe(), os.pipe()
         their_lifeline, self._lifeline = os.pipe()
         # For the item that it runs, then the Python stack of a crash. Read only after a death.
         self._crashes = tempfile.TemporaryFile(buffering=0, dir=host.folder)  # noqa: SIM115
@@ -51,12 +51,15 @@ class Child:
         if self.pid == 0:
             os.dup2(their_out, 1)
             os.dup2(their_err, 2)
-            _become_rank(host, spec, (theirs.fileno(), their_lifeline, their_crashes), keep)
+            _become_rank(
+                host, spec, (theirs.fileno(), their_lifeline, their_crashes, their_logs), keep
+            )
         theirs.close()
-        for fd in (their_out, their_err, their_lifeline, their_crashes):
+        for fd in (their_out, their_err, their_logs, their_lifeline, their_crashes):
             os.close(fd)
         decoder = codecs.getincrementaldecoder("utf-8")
-        self.pipes = {out: ("stdout", decoder("replace")), err: ("stderr", decoder("replace"))}
+        self.pipes = {out: "stdout", err: "stderr", logs: "logs"}
+        self._decoders = {out: decoder("replace"), err: decoder("replace")}
         self.events.setblocking(False)
         for fd in self.pipes:
             os.set_blocking(fd, False)
@@ -64,7 +67,7 @@ class Child:
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def relay_output(self) -> None:
-        for fd, (stream, decoder) in list(self.pipes.items()):
+        for fd, stream in list(self.pipes.items()):
             try:
                 data = os.read(fd, _PIPE_BYTES)
             except BlockingIOError:
@@ -72,7 +75,9 @@ class Child:
             if not data:
                 del self.pipes[fd]
                 os.close(fd)
-            elif text := decoder.decode(data):
+            elif stream == "logs":  # This read has emptied the pipe, so its entries are whole.
+                self._relay(pickle.dumps(Logs(data)))
+            elif text := self._decoders[fd].decode(data):
                 self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
                 self._relay(pickle.dumps(Printed(stream, text)))
 
@@ -132,7 +137,7 @@ class Child:
 
 
 def _become_rank(
-    host: HostSpec, spec: RankSpec, own: tuple[int, int, int], keep: Collection[int]
+    host: HostSpec, spec: RankSpec, own: tuple[int, ...], keep: Collection[int]
 ) -> NoReturn:
     """Never returns, so nothing of the keeper's is finalized in the rank."""
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +22,7 @@ class Place(NamedTuple):
 @dataclass
 class _Context:
     device: torch.device | None = None
-    record: Callable[[float | None, dict[str, float]], None] | None = None
+    record: Callable[[Any, dict[str, Any]], None] | None = None
     gpus: Sequence[str | None] = ()  # The UUIDs of those that the rank sees, in CUDA's order.
     alone: Place | None = None  # Set in a world of one, where torch no longer knows it.
     pause_point: Callable[[FrameType], None] | None = None
@@ -34,7 +34,7 @@ current = _Context()
 def bind(
     device: torch.device,
     gpus: Sequence[str | None],
-    record: Callable[[float | None, dict[str, float]], None],
+    record: Callable[[Any, dict[str, Any]], None],
 ) -> None:
     """Make `device` what `get_device` returns, and hand what `log` gets to `record`."""
     current.device, current.gpus, current.record = device, gpus, record

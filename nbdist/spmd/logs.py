@@ -11,10 +11,12 @@ from nbdist.spmd.where import get_rank, get_world_size
 
 def log(step: float | None = None, **values: Any) -> None:
     """Record numbers, as in `log(step=i, loss=loss)`. Outside a pool they are printed."""
-    at = None if step is None else _as_float("step", step)
-    numbers = {name: _as_float(name, value) for name, value in values.items()}
-    if context.current.record:
-        context.current.record(at, numbers)
+    record = context.current.record
+    convert = _as_float if record is None else _unless_on_a_gpu
+    at = None if step is None else convert("step", step)
+    numbers = {name: convert(name, value) for name, value in values.items()}
+    if record is not None:
+        record(at, numbers)
     else:
         words = [] if at is None else [f"step={at:.15g}"]
         words += [f"{name}={number:.6g}" for name, number in numbers.items()]
@@ -26,6 +28,17 @@ def say(line: str, stream: TextIO) -> None:
     needs_label = context.current.device is None and get_world_size() > 1
     stream.write(f"[{get_rank()}] {line}\n" if needs_label else f"{line}\n")
     stream.flush()
+
+
+def _unless_on_a_gpu(name: str, value: Any) -> Any:
+    """Reading a number there would make the CPU wait, so the rank fetches it on the side."""
+    if getattr(value, "is_cuda", False):
+        import torch
+
+        plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_complex()
+        if plain and value.numel() == 1 and not torch.cuda.is_current_stream_capturing():
+            return value
+    return _as_float(name, value)
 
 
 def _as_float(name: str, value: Any) -> float:

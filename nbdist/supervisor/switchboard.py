@@ -32,8 +32,12 @@ class Switchboard:
     def receive(self, rank: int, event: m.Output, *, groups_broken: bool) -> None:
         if (console := self._consoles.get(rank)) is None:
             return
-        if isinstance(event, m.Logged):
-            self._record(rank, console, event)
+        if isinstance(event, m.Logs):
+            entries = list(event.entries())
+            for entry in entries:
+                self._record(rank, console, entry)
+            self.post(_show_each, console.receive, rank, entries)
+            return
         if isinstance(event, m.Printed) and (
             groups_broken or group_logs.has_nccl_error(event.text)
         ):
@@ -84,3 +88,8 @@ class Switchboard:
             quick(*args)
         else:
             self.post(quick, *args)
+
+
+def _show_each(show: Callable[[int, m.Logged], None], rank: int, entries: list[m.Logged]) -> None:
+    for entry in entries:
+        show(rank, entry)

@@ -5,6 +5,9 @@ A `Request[T]` is answered by a `Reply` that holds a T. Users' values appear onl
 
 from __future__ import annotations
 
+import io
+import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -384,6 +387,16 @@ class Logged:
 
 
 @dataclass(frozen=True)
+class Logs:
+    data: bytes  # The fields of each Logged as a tuple, pickled one after the other.
+
+    def entries(self) -> Iterator[Logged]:
+        stream = io.BytesIO(self.data)
+        while stream.tell() < len(self.data):
+            yield Logged(*pickle.load(stream))
+
+
+@dataclass(frozen=True)
 class Note:
     text: str
 
@@ -396,5 +409,5 @@ class Died:
     item: int | None = None  # Of the map that it was running.
 
 
-Output = Printed | Publish | Logged | Note
+Output = Printed | Publish | Logs | Note
 Event = Reply | Hello | Prompt | Held | Died | Output

@@ -55,3 +55,16 @@ def test_items_train_alone_on_nccl_and_outlive_a_lack_of_memory(new_kernel, tmp_
     kernel.run(f"sizes = list(pool.map({allocate}, [1 << 45, 1], errors='return'))")
     assert kernel.eval("(type(sizes[0]).__name__, sizes[1])") == ("OutOfMemoryError", 1)
     assert kernel.ranks(TOGETHER) == [2, 2]
+
+
+def test_logging_a_cuda_tensor_does_not_wait_for_the_gpu(new_kernel):
+    kernel = start(new_kernel, "--gpus 1")
+    code = """
+loss = torch.ones((), device=device, dtype=torch.bfloat16)
+nbdist.log(loss=loss); loss.add_(1); torch.cuda.synchronize()
+torch.cuda._sleep(1 << 30)
+nbdist.log(loss=loss)
+loss.add_(1)
+torch.cuda.current_stream().query()"""
+    assert kernel.ranks(code) == [False]
+    assert kernel.eval("[row['loss'] for row in pool.metrics]") == [1, 2]
