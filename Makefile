@@ -36,6 +36,7 @@ lab: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.feeding
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.diagnosis

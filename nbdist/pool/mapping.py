@@ -6,7 +6,6 @@ All of it runs in the reader's thread, so a map that nobody reads starts nothing
 from __future__ import annotations
 
 import contextlib
-import math
 import queue
 import time
 import uuid
@@ -47,6 +46,7 @@ class _Batch:
     items: list[Item]
     deaths: int = 0
     suspect: bool = False  # One of its items ended a whole call, so each goes alone.
+    package: Package | None = None  # Of one large item, which is packed as it is read.
     call: Call | None = None
     sent_bytes: int = 0
     results: list[Any] | None = None
@@ -68,7 +68,6 @@ class Map:
         items: Iterator[Item],
         *,
         total: int | None,
-        stored: bool,
         retries: int,
         goes_on: bool,
         timeout: float | None,
@@ -78,8 +77,6 @@ class Map:
         self._ranks = tuple(ranks)
         self._source: Iterator[Item] | None = items
         self._total = total
-        # A list keeps its items, so a large one needs no copy. A generator may reuse it.
-        self._copy_below = mapping.BATCH_BYTES if stored else math.inf
         self._retries = retries
         self._goes_on = goes_on  # An item's error is its result.
         self._timeout = timeout
@@ -198,27 +195,30 @@ class Map:
             return False
         items: list[Item] = []
         size, deadline = self._pace.batch_size, time.monotonic() + BATCH_SECONDS
-        failed = []
+        last = []
         try:
             while len(items) < size and (not items or time.monotonic() < deadline):
                 item, item_bytes = next(self._source), 0
                 if not _PLAIN.issuperset(map(type, item)):
                     item, item_bytes = self._as_it_is_now(item, self._taken + len(items))
-                items.append(item)
                 if item_bytes >= mapping.BATCH_BYTES:
+                    index = self._taken + len(items)
+                    last = [_Batch(index, [()], package=self._pack(index, [item]))]
                     break
+                items.append(item)
         except StopIteration:
             self._source = None
         except Exception as error:  # As from the built-in map, it comes after the earlier results.
-            self._source, failed = None, [_Batch(self._taken + len(items), [], error=error)]
-        self._batches += [_Batch(self._taken, items), *failed] if items else failed
-        self._taken += len(items)
-        return bool(items)
+            self._source, last = None, [_Batch(self._taken + len(items), [], error=error)]
+        taken = [_Batch(self._taken, items), *last] if items else last
+        self._batches += taken
+        self._taken += (count := sum(len(batch.items) for batch in taken))
+        return bool(count)
 
     def _as_it_is_now(self, item: Item, index: int) -> tuple[Item, int]:
         """The input may change one object for each item, and the items of a batch may share one."""
         named = {f"item {index}": item[0] if len(item) == 1 else item}
-        return snapshot(item, lambda: self._encode(item, named), self._copy_below)
+        return snapshot(item, lambda: self._encode(item, named), mapping.BATCH_BYTES)
 
     def _split(self, batch: _Batch, size: int) -> _Batch | None:
         """Cut it to `size` items. The rest, if any, follow as a batch of their own."""
@@ -229,10 +229,13 @@ class Map:
         self._batches.insert(self._batches.index(batch) + 1, rest)
         return rest
 
+    def _pack(self, start: int, items: list[Item]) -> Package:
+        run: Any = (mapping.run_batch, [self._key, start, items], {})
+        return Package(codec.encode(run, {}, self._dispatcher.namespace).buffers())
+
     def _send(self, batch: _Batch) -> None:
         self._check_time()
-        run: Any = (mapping.run_batch, [self._key, batch.start, batch.items], {})
-        package = Package(codec.encode(run, {}, self._dispatcher.namespace).buffers())
+        package = batch.package or self._pack(batch.start, batch.items)
         has_new_names = self._installed != self._usage.reads | self._usage.may_read
         if has_new_names or self._deaths != self._dispatcher.names.deaths:
             self._install_again()
@@ -288,7 +291,7 @@ class Map:
             self._pace.learn(count, outcome.seconds, size)
             self._finished += count
             failed = self._split(batch, count)
-            batch.results, batch.items = outcome.results, []
+            batch.results, batch.items, batch.package = outcome.results, [], None
         if outcome.failure and failed is not None:
             self._split(failed, 1)
             failed.held_by = rank

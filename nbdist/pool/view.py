@@ -9,7 +9,6 @@ import math
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
-from types import NoneType
 from typing import Any, Literal
 
 from nbdist.cluster.cluster import Cluster
@@ -121,13 +120,12 @@ class View:
         lengths = [len(items) for items in iterables if isinstance(items, Sized)]
         items = zip(*iterables, strict=False)
         total = min(lengths, default=None)
-        return self._map(fn, items, iterables, total, seed, retries, goes_on=errors == "return")
+        return self._map(fn, items, total, seed, retries, goes_on=errors == "return")
 
     def _map(
         self,
         fn: Any,
         items: Iterator[Any],
-        sources: Iterable[Any],
         total: int | None,
         seed: int | None,
         retries: int = 0,
@@ -143,7 +141,6 @@ class View:
             self._ranks,
             items,
             total=total,
-            stored=all(isinstance(source, (list, tuple, range, NoneType)) for source in sources),
             retries=_count("retries", retries),
             goes_on=goes_on,
             timeout=self._timeout,
@@ -172,7 +169,7 @@ class View:
         stages = _stages(f, host_to_device_transfer_function, device_to_host_transfer_function)
         batches, total = _batches(args_list, kwargs_list, number_of_batches)
         # A failed reduction's traceback would otherwise keep the map alive.
-        results = self._map(stages, batches, (args_list, kwargs_list), total, seed)
+        results = self._map(stages, batches, total, seed)
         with contextlib.closing(results):
             return functools.reduce(reduction, results, initial_value)
 
@@ -192,7 +189,7 @@ class View:
         _check_function(combination, "combination")
         stages = _stages(f, host_to_device_transfer_function, device_to_host_transfer_function)
         batches, total = _batches(args_list, kwargs_list, number_of_batches)
-        return combination(list(self._map(stages, batches, (args_list, kwargs_list), total, seed)))
+        return combination(list(self._map(stages, batches, total, seed)))
 
     def push(self, /, **values: Any) -> None:
         """Bind these names on the ranks, replacing what they have."""

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from nbdist.wire import ring
 from nbdist.wire.remote_memory import Place
 
 MAPPED_BYTES = 1 << 20  # A smaller buffer is cheaper to copy than to map.
@@ -84,8 +85,25 @@ class Segment:
         self.size = size
         self.fd = fd
         self._data = bytearray(size) if fd is None and data is None else data
+        self._file: ring.File | None = None
         if fd is not None:
-            weakref.finalize(self, _close, fd, size).atexit = False
+            self._on_drop = weakref.finalize(self, _close, fd, size)
+            self._on_drop.atexit = False
+
+    @classmethod
+    def reused(cls, size: int) -> Segment | None:
+        """Shared memory that an earlier package has left."""
+        if (file := ring.take(size)) is None:
+            return None
+        segment = cls(size, fd=file.fd)
+        segment.offer_for_reuse(file)
+        return segment
+
+    def offer_for_reuse(self, file: ring.File) -> None:
+        """Once this segment is dropped."""
+        self._on_drop.detach()
+        self._file = file
+        weakref.finalize(self, ring.give_back, file).atexit = False
 
     @classmethod
     def shared(cls, size: int) -> Segment:
@@ -104,7 +122,9 @@ class Segment:
     def attach(cls, label: Label) -> Segment:
         if label.path is None:
             return cls(label.size, data=label.data)
-        return cls(label.size, fd=os.open(label.path, os.O_RDONLY))
+        segment = cls(label.size, fd=(fd := os.open(label.path, os.O_RDONLY)))
+        ring.hold(fd)
+        return segment
 
     @property
     def label(self) -> Label:
@@ -118,6 +138,12 @@ class Segment:
         view = memoryview(data)
         if self.fd is None:
             memoryview(self._data)[offset : offset + len(view)] = view
+            return
+        if self._file is not None and self._file.memory is not None:
+            import numpy  # Its copy lets other threads run.
+
+            into = numpy.frombuffer(self._file.memory, "u1", len(view), offset)
+            into[:] = numpy.frombuffer(view, "u1")
             return
         while view:
             written = os.pwrite(self.fd, view, offset)
@@ -230,11 +256,14 @@ def _fill(content: list[tuple[int, memoryview]], advance: Callable[[int], None])
                 advance(len(step))
         return segment
 
+    if size >= MAPPED_BYTES and (segment := Segment.reused(size)):
+        return filled(segment)
     if size > _INLINE_BYTES:
-        try:
-            return filled(Segment.shared(size))
-        except OSError:  # No room: these bytes will travel in pieces.
-            pass
+        with contextlib.suppress(OSError):  # No room: these bytes will travel in pieces.
+            segment = filled(Segment.shared(size))
+            if size >= MAPPED_BYTES and segment.fd is not None:
+                segment.offer_for_reuse(ring.File(segment.fd, size, os.getpid()))
+            return segment
     return filled(Segment(size))
 
 

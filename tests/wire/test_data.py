@@ -22,7 +22,7 @@ import nbdist
 from nbdist import PerRank
 from nbdist.engine import tasks
 from nbdist.output.console import Console
-from nbdist.wire import codec, remote_memory
+from nbdist.wire import codec, remote_memory, ring
 from nbdist.wire.parcel import Segment
 from nbdist.wire.survey import fingerprint
 from tests.same import assert_same
@@ -141,7 +141,7 @@ def test_what_arrives_is_writable_and_private(pool, size):
 def test_large_buffers_are_written_once_where_no_other_user_can_read():
     package = codec.pack(torch.ones(8 * MIB), "x")
     paths = [label.path for label in package.parcel.labels if label.path]
-    assert sum(map(os.path.getsize, paths)) == 32 * MIB
+    assert sum(label.size for label in package.parcel.labels if label.path) == 32 * MIB
     assert all(os.readlink(path).startswith("/memfd:") for path in paths)
     assert {stat.S_IMODE(os.stat(path).st_mode) for path in paths} == {0o600}
 
@@ -187,6 +187,7 @@ def test_without_room_in_shared_memory_values_travel_in_pieces(pool, monkeypatch
         return value * 2
 
     monkeypatch.setattr(Segment, "shared", classmethod(no_room))
+    monkeypatch.setattr(ring, "take", lambda size: None)
     value = torch.rand(11 * MIB)
     try:
         assert_same(list(pool.run(double, value)), [value * 2] * 2)
@@ -273,3 +274,31 @@ def test_push_pull_and_scatter(pool):
     assert (pool.pull("part"), pool.pull("whole")) == ([[1, 2], [3]], ["w", "w"])
     with pytest.raises(nbdist.RankError, match="'absent' is not defined"):
         pool.pull("absent")
+
+
+def test_shared_memory_is_reused_only_when_nothing_maps_it_and_is_given_back(monkeypatch):
+    def send(number):
+        package = codec.pack(np.full(5 * MIB + 1, number, "u1"), "x")
+        (path,) = (label.path for label in package.parcel.labels)
+        return os.stat(path).st_ino, codec.unpack(package.parcel.open())
+
+    monkeypatch.setattr(ring, "_idle", type(ring._idle)())
+    first, kept = send(1)
+    kept = kept[100:200]
+    second, other = send(2)
+    assert second != first and set(kept) == {1}
+    reader, writer = os.pipe()
+    if not (fork := os.fork()):  # As a loader's worker, it now has the only mapping.
+        os._exit(os.read(reader, 1) != b"." or set(other) != {2})
+    del other
+    assert send(3)[0] not in (first, second)
+    os.write(writer, b".")
+    assert os.waitpid(fork, 0)[1] == 0
+    del kept
+    files = [send(4) for _ in range(3)]
+    assert {first, second} < {number for number, _ in files}
+    assert all(set(np.unique(value)) == {4} for _, value in files)
+    del files
+    monkeypatch.setattr(ring, "IDLE_SECONDS", 0.01)
+    while ring._idle:
+        os.sched_yield()
