@@ -54,11 +54,12 @@ class LocalSite:
     async def start(self, launch: Launch) -> None:
         path = [entry for entry in sys.path if isinstance(entry, str)]
         env = dict(launch.template.env)  # Set before Python starts, since some are read only then.
-        if first := env.get("PYTHONPATH"):
-            path[:0] = map(os.path.abspath, first.split(os.pathsep))
+        if given := env.get("PYTHONPATH"):
+            path[:0] = first = list(map(os.path.abspath, given.split(os.pathsep)))
             # The keeper's own packages may be found only through the notebook's.
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [first, os.environ.get("PYTHONPATH")]))
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [*first, os.getenv("PYTHONPATH")]))
         spec = launch.spec(owner_pid=os.getpid(), folder=launch.folder, sys_path=path)
+        spec.env.update(env)
         self._keeper = Process(
             "keeper",
             module_command("nbdist.host.keeper"),

@@ -22,7 +22,7 @@ from nbdist.names.ledger import Ledger, Plan
 from nbdist.names.reads import Usage
 from nbdist.names.threads import users_code_may_run
 from nbdist.names.trail import Trail
-from nbdist.wire import codec
+from nbdist.wire import codec, residents
 from nbdist.wire import messages as m
 from nbdist.wire.offers import Watch
 from nbdist.wire.parcel import Package
@@ -100,6 +100,7 @@ class Names:
             ledger.scatter(scatter, on=True)
             plan = ledger.plan(ranks, usage, push=[*push, *scatter], given=given)
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
+            plan.notes += residents.take_notes()
             return self._planned(plan, ranks, deaths)
 
     def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:

@@ -12,8 +12,8 @@ from nbdist.errors import TransferError
 from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
-from nbdist.wire import definitions, identity, objects, scopes
-from nbdist.wire.codec import Namespace, explaining_failure
+from nbdist.wire import definitions, identity, objects, residents, scopes
+from nbdist.wire.codec import Namespace, TryAgain, explaining_failure
 from nbdist.wire.objects import GONE, Form
 from nbdist.wire.outline import Outliner, digest_of
 from nbdist.wire.survey import survey
@@ -151,6 +151,11 @@ class Observer:
                 rank: self._look(name, share, binding.looks.get(rank))
                 for rank, share in self._shares(name, value, binding).items()
             }
+        except TryAgain:
+            for node in filter(None, map(self.table.by_id.get, residents.ids())):
+                self.table.drop(node)
+            self.epoch += 1
+            return self.observe(name)
         except TransferError as error:
             newly = binding.looks and not binding.problem
             binding.problem, binding.failed = str(error), self.stamp if newly else binding.failed

@@ -7,20 +7,24 @@ import io
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from nbdist.errors import TransferError
 from nbdist.values.per_rank import PerRank
-from nbdist.wire import definitions
+from nbdist.wire import definitions, residents
 from nbdist.wire.arrays import ArrayReducer
 from nbdist.wire.parcel import Buffer, Package
 from nbdist.wire.torch_objects import reduce_torch_object
 
 Namespace = dict[str, Any]
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+
+class TryAgain(TransferError):
+    """What could not be sent has become a resident."""
 
 
 def main_namespace() -> Namespace:
@@ -59,6 +63,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return definitions.reduce_code(value)
         if issubclass(kind, type):
             return self._reduce_class(value)
+        if resident := residents.reduce(value):
+            return resident
         if issubclass(kind, ModuleType):
             self.homes.add(value.__name__)
         elif kind is PerRank:
@@ -66,7 +72,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
                 "a PerRank can only be sent as a whole name or argument; "
                 "list(x) sends all its items to every rank"
             )
-        elif kind in _FILES and value not in (sys.stdout, sys.stderr):
+        elif kind in _FILES:
             raise pickle.PicklingError("it is an open file; open it on the ranks instead")
         special = (
             self._arrays(value) or reduce_torch_object(value) or definitions.reduce_decorated(value)
@@ -88,10 +94,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
 def encode(value: Any, named: Mapping[str, Any], namespace: Namespace) -> Encoder:
     """`named` has the parts of the value, by what an error calls them."""
-    encoder = Encoder(namespace)
-    with explaining_failure(named, namespace):
-        encoder.dump(value)
-    return encoder
+    while True:
+        with contextlib.suppress(TryAgain), explaining_failure(named, namespace):
+            (encoder := Encoder(namespace)).dump(value)
+            return encoder
 
 
 def pack(value: Any, name: str, *, lend: bool = False) -> Package:
@@ -115,22 +121,25 @@ def explaining_failure(values: Mapping[str, Any], namespace: Namespace) -> Itera
     try:
         yield
     except Exception as error:  # A value's own __reduce__ can raise anything.
-        path, culprit = _culprit(list(values.items()), namespace)
-        what = f"`{path}` ({type(culprit).__name__})" if path else ", ".join(values)
-        raise TransferError(f"{what} cannot be sent: {error}") from None
+        way = _way_to_culprit(list(values.items()), namespace)
+        what = f"`{way[-1][0]}` ({type(way[-1][1]).__name__})" if way else ", ".join(values)
+        kind = TryAgain if residents.adopt([value for _, value in way]) else TransferError
+        raise kind(f"{what} cannot be sent: {error}") from None
 
 
-def _culprit(candidates: list[tuple[str, Any]], namespace: Namespace) -> tuple[str, Any]:
-    found: tuple[str, Any] = ("", None)
+def _way_to_culprit(
+    candidates: list[tuple[str, Any]], namespace: Namespace
+) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
     seen: set[int] = set()
     for _ in range(20):
         failing = (c for c in candidates if id(c[1]) not in seen and _fails(c[1], namespace))
         deeper = next(failing, None)
         if deeper is None:
             break
-        found = deeper
-        seen.add(id(found[1]))
-        candidates = _members(*found)
+        found.append(deeper)
+        seen.add(id(deeper[1]))
+        candidates = _members(*deeper)
     return found
 
 
@@ -149,6 +158,8 @@ def _members(path: str, value: Any) -> list[tuple[str, Any]]:
         return [(f"{path}[{key!r}]", item) for key, item in value.items()]
     if isinstance(value, (list, tuple)):
         return [(f"{path}[{index}]", item) for index, item in enumerate(value)]
+    if isinstance(value, MethodType):
+        return [(f"{path}.__self__", value.__self__)]
     members = dict(getattr(value, "__dict__", {}))
     if isinstance(value, FunctionType):
         members["__defaults__"] = value.__defaults__

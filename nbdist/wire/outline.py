@@ -14,7 +14,7 @@ from typing import Any
 
 import xxhash
 
-from nbdist.wire import objects, scopes
+from nbdist.wire import objects, residents, scopes
 from nbdist.wire.codec import Encoder, Namespace
 from nbdist.wire.objects import ATOMS, Form
 from nbdist.wire.survey import Hasher
@@ -56,6 +56,8 @@ class Outliner:
 
     def form(self, value: Any) -> Form:
         kind = type(value)
+        if residents.is_resident(value):
+            return Form.VALUE
         if kind is FunctionType:
             return Form.CODE if value.__globals__ is self._namespace else Form.VALUE
         if (form := self._forms.get(kind)) is not None:

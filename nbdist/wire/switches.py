@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from nbdist.wire import loggers
+
 
 class _Switch(NamedTuple):
     default: Any
@@ -48,6 +50,7 @@ _SWITCHES = {
     "cudnn.benchmark": _cudnn("benchmark"),
     "cudnn.deterministic": _cudnn("deterministic"),
     "logging level": _Switch(logging.WARNING, lambda _: logging.root.level, _set_logging_level),
+    "loggers": _Switch({}, lambda _: loggers.read(), lambda _, setups: loggers.apply(setups)),
 }
 DEFAULTS = {name: switch.default for name, switch in _SWITCHES.items()}
 

@@ -63,7 +63,8 @@ def test_start_up_variables_count_and_a_thread_that_never_ends_costs_no_file(new
     (tmp_path / "lib" / "mine.py").write_text("answer = 42")
     kernel = new_kernel()
     kernel.run("%nbdist start --cpus 1 --env PYTHONPATH=lib --env PYTHONHASHSEED=0")
-    kernel.run("import os, sys\nsys.path.append('/elsewhere'); os.chdir('lib'); os.chdir('..')")
+    (tmp_path / "mine.py").write_text("answer = 0")
+    kernel.run("import sys\nsys.path.append('/elsewhere')")
     assert kernel.ranks("import mine, sys\nmine.answer, sys.flags.hash_randomization") == [(42, 0)]
     kernel.run(f"{WRITERS}\nthreading.Thread(target=threading.Event().wait).start()")
     kernel.run("%nbdist stop")
@@ -94,3 +95,58 @@ def test_leftovers_are_still_found_beside_threads(kernel):
     cell = kernel.run("%%prun\nif rank == 0: dist.all_reduce(torch.ones(1), async_op=True)")
     assert "never matched" in cell.text
     assert kernel.ranks("go.set(); nbdist.all_reduce(1)") == [2, 2]
+
+
+def test_a_logger_that_the_notebook_set_up_shows_its_lines_in_its_format(kernel):
+    (kernel.folder / "sets_up.py").write_text(
+        "import logging\nlog = logging.getLogger(__name__)\nlog.addHandler(logging.StreamHandler())"
+    )
+    kernel.run("""import logging, sys, sets_up
+class Loud(logging.Formatter):
+    def format(self, record): return super().format(record).upper()
+log = logging.getLogger("train"); log.setLevel("INFO")
+log.addHandler(shown := logging.StreamHandler(sys.stdout)); shown.setFormatter(Loud("<%(message)s>"))
+log.addHandler(logging.FileHandler("train.log"))""")
+    cell = kernel.run("%%prun\nlog.info(f'a{rank}'); log.debug('b'); sets_up.log.error(f'c{rank}')")
+    assert sorted(cell.stdout.splitlines()) == ["[0] <A0>", "[1] <A1>"]
+    assert cell.stderr.count("c1") == 1
+    assert sorted((kernel.folder / "train.log").read_text().split()) == ["a0", "a1"]
+    kernel.run("log.handlers.clear(); logging.basicConfig(format='root: %(message)s')")
+    cell = kernel.run("%%prun --ranks 0\nlogging.getLogger('train.part').info('d')")
+    assert (cell.stdout, cell.stderr) == ("", "[0] root: d\n")
+    own = "%%prun --ranks 0\nlogging.basicConfig(format='own: %(message)s'); log.info('e')"
+    assert kernel.run(own).stderr == "[0] own: e\n"
+
+
+def test_a_held_stream_is_the_ranks(kernel):
+    kernel.run("""import functools, sys
+class Reporter:
+    def __init__(self): self.out, self.write = sys.stdout, sys.stderr.write
+reporter, say = Reporter(), functools.partial(print, file=sys.stderr)
+def show(_, stream, default=sys.stdout): print("c", file=stream); print("d", file=default)""")
+    for _ in range(2):
+        cell = kernel.run(
+            "%%prun --ranks 1\nreporter.out.write('a\\n'); reporter.write('b'); say()"
+        )
+        assert (cell.stdout, cell.stderr) == ("[1] a\n", "[1] b\n")
+    cell = kernel.run("pool.options(ranks=1).run(show, sys.stderr);")
+    assert (cell.stdout, cell.stderr) == ("[1] d\n", "[1] c\n")
+
+
+def test_a_librarys_object_that_cannot_be_sent_is_the_ranks_own(kernel):
+    (packages := kernel.folder / "site-packages").mkdir()
+    (packages / "library.py").write_text("""import os, threading
+class Client:
+    def __init__(self): self.lock, self.pid = threading.Lock(), os.getpid()
+client, other, options, session = Client(), Client(), {"pid": os.getpid()}, None
+def start(): global session; session = Client(); return session""")
+    kernel.run("""import os, sys; sys.path.append("site-packages")
+from library import client, options, other, start
+holder, session = {"client": client}, start()""")
+    code = "%%prun --out own\nholder['client'] is client, client.pid == os.getpid(), options['pid']"
+    assert kernel.run(code).stderr.count("`library.client` cannot be sent") == 1
+    assert kernel.eval("list(own)") == [(True, True, kernel.process.pid)] * 2
+    assert not kernel.run(code).stderr
+    cell = kernel.run("assert all(pool.run(lambda _, c: c.pid == os.getpid(), other))")
+    assert "`library.other`" in cell.stderr
+    assert "Make it on the ranks" in kernel.run("%%prun\nsession.pid", "TransferError").traceback

@@ -9,6 +9,7 @@ from nbdist.engine.adapters import (
     accelerate,
     ignite,
     lightning,
+    logs,
     process_group,
     run_magic,
     transformers,
@@ -18,5 +19,5 @@ from nbdist.wire.launch import RankSpec
 
 def install(spec: RankSpec) -> None:
     """Called once, before the rank's process group is first made."""
-    for adapter in (process_group, run_magic, accelerate, transformers, lightning, ignite):
+    for adapter in (process_group, run_magic, logs, accelerate, transformers, lightning, ignite):
         adapter.install(spec)

@@ -73,7 +73,8 @@ def _adopt(surroundings: m.Surroundings) -> None:
             os.chdir(surroundings.cwd)
     if surroundings.sys_path is not None:
         own = [entry for entry in sys.path if entry not in surroundings.sys_path]
-        sys.path[:] = [*surroundings.sys_path, *own]
+        first = [e for e in own if e in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        sys.path[:] = dict.fromkeys([*first, *surroundings.sys_path, *own])
     for name, value in surroundings.env.items():
         if value is None:
             os.environ.pop(name, None)
