@@ -15,14 +15,14 @@ from nbdist.wire import messages as m
 from nbdist.wire import sockets
 from nbdist.wire.launch import MAGIC, OWNER
 from nbdist.wire.memory import TakeCensus
-from nbdist.wire.traces import ReadClock, TakeTrace
+from nbdist.wire.traces import ReadClock, RecordsJob, TakeTrace
 
 T = TypeVar("T")
 _SIDE_THREAD = (
     *(m.Probe, m.Pulse, m.Weigh, m.ListNames, m.FreeCache, m.Interrupt, m.Abort, m.Answer),
     m.Hold,
     *(m.Fetch, m.Piece, m.Release, m.Spawn, m.Kill, m.Sample, m.Knock),
-    *(TakeCensus, ReadClock, TakeTrace),
+    *(TakeCensus, ReadClock, RecordsJob, TakeTrace),
 )
 
 

@@ -47,7 +47,7 @@ from nbdist.wire import arrays
 from nbdist.wire import messages as m
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.memory import TakeCensus
-from nbdist.wire.traces import ReadClock, TakeTrace
+from nbdist.wire.traces import ReadClock, RecordsJob, StopTrace, TakeTrace
 from nbdist.wire.traffic import Snapshot, Traffic
 
 
@@ -85,13 +85,12 @@ class Rank:
         self._modules = UserModules()
         self._mail = Mailroom()
         self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
-        on_main = asyncio.get_running_loop().call_soon_threadsafe
         self._switch = Switch(spec, device, self._groups, lambda n: self.uplink.send(m.Note(n)))
-        self._tracer = Tracer(spec.rank, device, self._interrupts, on_main)
+        self._tracer = Tracer(spec.rank, device, self._interrupts)
         self._runner = Runner(
             shell, device, self._interrupts, self.uplink, self._mail, self._tracer
         )
-        self._cache = holdings.Cache(device, on_main)
+        self._cache = holdings.Cache(device, asyncio.get_running_loop().call_soon_threadsafe)
         self._hold = Hold(
             shell.user_ns, self._interrupts, self.uplink.send, engine.next_request, self._at_rest
         )
@@ -99,6 +98,8 @@ class Rank:
         self.ending = Ending(
             shell.user_ns, self._interrupts, lambda: self._guard.abort(self._groups.abort)
         )
+        self._hold.boundaries.listeners.append(self._tracer.step)
+        tasks.tracer = self._tracer
         self._side_is_bound = False
         arrays.land_on_rank()
         gpus = [gpu.uuid for gpu in seen_by_rank(spec.devices, spec.local_rank)]
@@ -164,6 +165,8 @@ class Rank:
                 return self._names.mark_lost(names, stamp)
             case m.Forget(key):
                 return tasks.forget(key)
+            case StopTrace():
+                return self._tracer.stop_if_ended()
             case m.Publish():
                 return self._engine.deliver_comm(request)
         raise TypeError(f"the main thread does not take {request}")
@@ -191,6 +194,8 @@ class Rank:
                 return aside(census.take, self._variables, self._device)
             case ReadClock():
                 return time.time()
+            case RecordsJob():
+                return self._tracer.records_job()
             case TakeTrace():
                 return self._tracer.take(request)
             case m.FreeCache():
@@ -248,7 +253,7 @@ class Rank:
     def _at_rest(self) -> Iterator[Traffic]:
         self._metrics.finish()
         self._guard.end_call(drained=True)
-        with profiling.set_aside(), self._switch.set_aside():
+        with profiling.set_aside(), self._tracer.set_aside(), self._switch.set_aside():
             yield self._groups.traffic()
         self._guard.begin_call()
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbdist.wire.codec import main_namespace
+
+if TYPE_CHECKING:
+    from nbdist.engine.tracing.tracer import Tracer
 
 # What maps and executors keep on a rank between calls, until a `Forget` request.
 stash: dict[str, Any] = {}
 last_failure: BaseException | None = None
+tracer: Tracer | None = None
 
 
 def forget(key: str) -> None:
@@ -25,6 +29,10 @@ def read(name: str) -> Any:
         error.name = name
         raise error
     return main_namespace()[name]
+
+
+def trace_job(seconds: float) -> bool:
+    return tracer is not None and tracer.join_job(seconds)
 
 
 def debug() -> None:

@@ -112,6 +112,8 @@ class Commands:
             %nbdist status          a plain table of the ranks
             %nbdist stacks          where each rank is now
             %nbdist memory          what holds each rank's memory, by variable
+            %nbdist trace [SECONDS] [FILE]
+                                    say why the running job is slow, as %%prun --trace does
             %nbdist debug [RANK]    post-mortem debugger on the last failure
             %nbdist auto on|off     run every cell on the pool; %%local keeps one in the notebook
             %nbdist doctor          versions, devices, and why one is unusable
@@ -187,6 +189,11 @@ class Commands:
 
         pool = self._session.require()
         display(render(pool.memory(), pool.number_of_devices), raw=True)
+
+    def trace(self, first: str = "", second: str = "") -> None:
+        from nbdist.notebook.traces.job import trace_job
+
+        trace_job(self._session.require(), *filter(None, (first, second)))
 
     def debug(self, rank: str | None = None) -> None:
         from nbdist.devices.selection import parse_ranks

@@ -18,7 +18,7 @@ from nbdist.supervisor.state import Phase, Status
 from nbdist.supervisor.supervisor import Supervisor
 from nbdist.wire import messages as m
 from nbdist.wire.memory import Census, TakeCensus
-from nbdist.wire.traces import RankTrace, TakeTrace
+from nbdist.wire.traces import RankTrace, RecordsJob, TakeTrace
 from nbdist.wire.traffic import Snapshot
 
 _ANSWER_SECONDS = 0.3
@@ -125,6 +125,13 @@ class Control:
 
     def memory(self, ranks: Iterable[int]) -> list[memory.Row]:
         return loop.schedule(memory.gather(self._cluster, ranks)).result()
+
+    def records_job(self, ranks: Iterable[int]) -> bool:
+        """Whether any of them needs more of the job's steps for its trace, or is late to say."""
+        requests = dict.fromkeys(ranks, RecordsJob())
+        answers = loop.schedule(self._poller.ranks(requests, _ANSWER_SECONDS)).result()
+        members = self._cluster.members
+        return any(answers.get(rank, members[rank].ready) for rank in requests)
 
     def traces(
         self, key: str, ranks: Iterable[int], zero: float, *, with_events: bool

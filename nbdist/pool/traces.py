@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from nbdist.cluster.cluster import Cluster
 from nbdist.errors import NbdistError
-from nbdist.wire.traces import RankTrace, ReadClock, TakeTrace
+from nbdist.wire.traces import RankTrace, ReadClock, StopTrace, TakeTrace
 
 _READINGS = 8
 _SECONDS = 120.0
@@ -20,7 +20,8 @@ async def gather(
 ) -> dict[int, RankTrace | str | None]:
     offsets: dict[int, asyncio.Task[float]] = {}  # By host.
 
-    async def take(rank: int) -> RankTrace | None:
+    async def take(rank: int) -> RankTrace | str | None:
+        cluster.tell(rank, StopTrace())
         host = cluster.members[rank].host
         if host not in offsets:
             offsets[host] = asyncio.create_task(offset(lambda: cluster.ask(rank, ReadClock())))

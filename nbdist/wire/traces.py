@@ -10,6 +10,7 @@ from nbdist.wire.messages import Request
 from nbdist.wire.traffic import Frame
 
 MESSAGE = "message"  # The name of both a send and a receive.
+OF_JOB = "job"  # The key of the trace of a job that was running already.
 
 
 class Activity(enum.Enum):
@@ -74,8 +75,18 @@ class ReadClock(Request[float]):
 
 
 @dataclass(frozen=True)
-class TakeTrace(Request[RankTrace | None]):
-    """For the side thread, once the traced call has ended. None if nothing was recorded."""
+class RecordsJob(Request[bool]):
+    """Whether a running job's window is still to fill."""
+
+
+@dataclass(frozen=True)
+class StopTrace(Request[None]):
+    """For the main thread, which alone can stop the profiler."""
+
+
+@dataclass(frozen=True)
+class TakeTrace(Request[RankTrace | str | None]):
+    """For the side thread, once the recording has ended. Text says why it could not be made."""
 
     key: str
     zero: float  # What this rank's clock read when the shared one read 0.

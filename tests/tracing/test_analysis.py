@@ -59,7 +59,8 @@ def follow(*parts):
         ([(0.01, True)] * 5000, 0, (4, 30), 0.4),
         ([(60, False), *[(0.2, True)] * 100], 60.6, (4, 3), 3),
         ([(1, True)] * 2, 1, (2, 1), 1.6),
-        ([(4, True)] * 100, 8, (3, 1), 12),
+        ([(1.5, True)] * 100, 3, (3, 1), 5),
+        ([(25, True)] * 9, 25, None, 6),
         ([*[(0.1, True)] * 5, (100, False)], 0.3, (4, 2), 2),
         ([(0.1, True), (9, False), *[(0.1, True)] * 100], 9.4, (5, 8), 4),
     ],
@@ -67,6 +68,17 @@ def follow(*parts):
 def test_the_window_is_bounded_and_past_the_warm_up(parts, start, steps, most_recorded):
     *found, recorded = follow(*parts)
     assert found == [start, steps] and recorded <= most_recorded
+
+
+def test_steps_are_those_of_the_optimizer_that_goes_on_and_no_window_spans_a_hold():
+    schedule = Schedule(0, 0, lambda on: True)
+    schedule.step(0, 0, taker=1)
+    for now in (*range(1, 13), *range(100, 108)):
+        schedule.step(now, 0, taker=2)
+        if now == 12:
+            schedule.hold(now, 0)
+    window = schedule.result(999, Ending.FINISHED)
+    assert (window.first_step, window.steps) == (16, [*range(102, 108)])
 
 
 class Gpu:
@@ -132,6 +144,15 @@ class Gpu:
 )  # fmt: skip
 def test_what_holds_a_gpu_up(step, said):
     assert re.match(said, verdict(break_down({rank: Gpu().run(step) for rank in (0, 1)})))
+
+
+def test_small_operators_on_a_cpu_rank_leave_the_time_to_python():
+    def step(cpu, _):
+        for _ in range(20):
+            cpu.event("cpu_op", "aten::add", cpu.now, 0.1)
+            cpu.python(0.4)
+
+    assert verdict(break_down({0: Gpu().run(step)})).startswith("Python takes 75% of each step")
 
 
 def straggling(ranks, slow):

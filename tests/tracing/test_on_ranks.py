@@ -106,11 +106,23 @@ def test_wrong_flags_are_refused_before_the_cell_runs(kernel, flags):
     assert "ran" not in kernel.run(f"%%prun {flags}\nprint('ran')", "UsageError").stdout
 
 
+def test_a_loaders_workers_do_not_record(kernel):
+    code = """
+import psutil
+def grows(_):
+    before, x = psutil.Process().memory_full_info().rss, torch.ones(1)
+    for _ in range(30_000): x = x + 1
+    return psutil.Process().memory_full_info().rss - before >> 20
+kept = DataLoader(range(3), collate_fn=grows, num_workers=1, persistent_workers=True)
+list(kept)"""
+    kernel.run(f"%%prun --ranks 0 --trace{code}")
+    assert kernel.ranks("mib = sum(kept); del kept\nmib", "--ranks 0")[0] < 10
+
+
 def test_it_leaves_nothing_behind(kernel):
     code = """
 import signal, threading
-from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
-len(hooks), repr(signal.getsignal(signal.SIGURG)), torch.autograd._profiler_enabled(), "nbdist-trace" in repr(threading.enumerate())"""
+repr(torch.autograd.profiler._enable_profiler), repr(signal.getsignal(signal.SIGURG)), torch.autograd._profiler_enabled(), "nbdist-trace" in repr(threading.enumerate())"""
     before = kernel.ranks(code)
     during = kernel.ranks(code, "--trace")
     assert kernel.ranks(code) == before

@@ -49,6 +49,7 @@ class Boundaries:
     """`hold` gets the frame at a boundary, the call's stamp and its count of steps."""
 
     def __init__(self, hold: Callable[[FrameType, int, int], None]) -> None:
+        self.listeners: list[Callable[[int], None]] = []  # They get the id of what took a step.
         self._hold = hold
         self._job = _Job()
         self._counting = False
@@ -58,9 +59,9 @@ class Boundaries:
         passes.listeners.append(self._before_backward)
 
         @around(torch.amp.GradScaler, "update")  # It skips the optimizer's step after an overflow.
-        def _(update: Any, *args: Any, **kwargs: Any) -> None:
-            update(*args, **kwargs)
-            self._after_step()
+        def _(update: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+            update(scaler, *args, **kwargs)
+            self._after_step(scaler)
 
     def begin(self, stamp: int) -> None:
         self._job, self._counting, self._compiled_step = _Job(stamp), True, False
@@ -79,7 +80,7 @@ class Boundaries:
 
     def pause_point(self, frame: FrameType) -> None:
         if self._is_the_job():
-            self._count()
+            self._count(id(frame.f_code))
             self._reach(frame)
 
     def _is_the_job(self) -> bool:
@@ -89,21 +90,23 @@ class Boundaries:
         stamp, least = self._wanted
         return least if stamp == self._job.stamp else None
 
-    def _count(self) -> None:
+    def _count(self, taker: int) -> None:
         job, now = self._job, time.monotonic()
         job.longest = max(now - job.last, job.longest / 2)
         job.steps, job.last = job.steps + 1, now
+        for listener in self.listeners:
+            listener(taker)
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, taker: object, *_: Any) -> None:
         if torch.compiler.is_compiling():
             self._compiled_step = True  # The compiled code does this each time, with no guard.
         else:
-            passes.eagerly(self._stepped)
+            passes.eagerly(self._stepped, taker)
 
-    def _stepped(self) -> None:
+    def _stepped(self, taker: object) -> None:
         if self._is_the_job():
             self._trace_if_wanted()
-            self._count()
+            self._count(id(taker))
 
     def _before_backward(self) -> None:
         if self._is_the_job():
@@ -115,7 +118,7 @@ class Boundaries:
     def _count_compiled_step(self) -> None:
         if self._compiled_step:
             self._compiled_step, self._job.compiles_steps = False, True
-            self._count()
+            self._count(0)
 
     def _trace_if_wanted(self) -> None:
         job = self._job

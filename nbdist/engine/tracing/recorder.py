@@ -1,7 +1,7 @@
 """Runs torch.profiler on the main thread, as `schedule` directs.
 
-The profiler is started once, and stopped only between calls. Stopping it takes seconds, and frees
-memory that a collective in flight would still write to. In between, its collection is switched.
+The profiler is started once, and stopped only between calls or steps. Stopping it takes seconds,
+and frees memory that a collective in flight would still write to. Meanwhile it is switched.
 """
 
 from __future__ import annotations
@@ -16,12 +16,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity
 
 from nbdist.engine import stack
@@ -37,17 +36,19 @@ _DRAIN_SECONDS = 0.5
 _TICK = signal.SIGURG  # Ignored by default, and never really sent.
 _LOADER = os.path.join("torch", "utils", "data", "")
 _COMPILER = os.path.join("torch", "_dynamo", "convert_frame.py")
-_ONE_AT_A_TIME = "and torch has only one profiler. Leave out --trace, or the cell's own profiler"
 
 
 class Recorder:
     def __init__(
-        self, device: torch.device, interrupts: Interrupts, seconds: float | None = None
+        self,
+        device: torch.device,
+        interrupts: Interrupts,
+        meet_rival: Callable[[], None],
+        seconds: float | None = None,
     ) -> None:
+        """`meet_rival` must raise, or stop this recorder, before another profiler starts."""
         if not hasattr(torch.profiler.profile, "toggle_collection_dynamic"):
             raise NbdistError(f"tracing needs torch 2.5 or newer, not {torch.__version__}")
-        if torch._C._autograd._profiler_enabled():
-            raise NbdistError(f"a profiler is running on this rank already, {_ONE_AT_A_TIME}")
         self._device = device
         self._interrupts = interrupts
         self._activities = [ProfilerActivity.CPU]
@@ -55,7 +56,6 @@ class Recorder:
         self._on = True
         self._deciding = False
         self._draining: threading.Thread | None = None
-        self._optimizer = 0  # The id of the one whose steps are counted.
         self._samples: list[Sample] = []
         self._window: Window | None = None
         self._ended = threading.Event()
@@ -65,13 +65,33 @@ class Recorder:
             self._profiler.start()
         self._schedule = Schedule(time.time(), time.thread_time(), self._switch, seconds)
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(_only_this_profiler())
-        self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
+        _spare_children()
+        self._undo.enter_context(_before_any_profiler(meet_rival))
         self._undo.callback(signal.signal, _TICK, signal.signal(_TICK, tick) or signal.SIG_DFL)
         sampler = threading.Thread(target=self._sample, name="nbdist-trace", daemon=True)
         sampler.start()
         self._undo.callback(sampler.join)
         self._undo.callback(self._ended.set)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._window is not None
+
+    @property
+    def wants_more(self) -> bool:
+        return not self.has_ended and not self._schedule.is_complete
+
+    def step(self, taker: int) -> None:
+        self._decide(functools.partial(self._schedule.step, taker=taker))
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        self._decide(self._schedule.hold)
+        self._deciding = True
+        try:
+            yield
+        finally:
+            self._deciding = False
 
     def end(self, ending: Ending) -> None:
         """This never waits for the GPU, which may be stuck until the pool is repaired."""
@@ -80,6 +100,7 @@ class Recorder:
             self._undo.close()
 
     def stop(self) -> Recorded:
+        self.end(Ending.FULL)
         assert self._window is not None
         with _silenced(), tempfile.TemporaryDirectory() as folder:
             self._profiler.stop()
@@ -87,12 +108,6 @@ class Recorder:
             with open(path, encoding="utf-8", errors="replace") as file:
                 trace = json.load(file, strict=False)
         return Recorded(trace, self._window, self._schedule.began, self._samples, _recompiles())
-
-    def _after_step(self, optimizer: object, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._optimizer = self._optimizer or id(optimizer)
-            if self._optimizer == id(optimizer):
-                self._decide(self._schedule.step)
 
     def _tick(self, _: int, frame: FrameType | None) -> None:
         if any(f.f_code.co_filename.endswith(_COMPILER) for f in stack.main_thread_frames()):
@@ -149,6 +164,17 @@ class Recorder:
                 _thread.interrupt_main(_TICK)
 
 
+@functools.cache
+def _spare_children() -> None:
+    """A loader's worker would record for as long as it lives, and nobody would read it."""
+
+    def in_child() -> None:
+        if torch._C._autograd._profiler_enabled():
+            torch._C._autograd._enable_record_function(False)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
 def _users_lines() -> tuple[tuple[str, int, str], ...]:
     """A loader is blamed on the line that reads it, and not on its dataset's."""
     lines = []
@@ -177,15 +203,16 @@ def _recompiles() -> list[tuple[float, str]]:
 
 
 @contextlib.contextmanager
-def _only_this_profiler() -> Iterator[None]:
+def _before_any_profiler(notice: Callable[[], None]) -> Iterator[None]:
     """A second profiler would end the first one's recording, and crash when that is read."""
 
-    def refuse(*_: object, **__: object) -> None:
-        raise NbdistError(f"the cell starts a profiler while it is traced, {_ONE_AT_A_TIME}")
+    def start(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        notice()
+        original(*args, **kwargs)
 
     names = vars(torch.autograd.profiler)
     originals = {name: names[name] for name in ("_prepare_profiler", "_enable_profiler")}
-    names.update(dict.fromkeys(originals, refuse))
+    names.update({name: functools.partial(start, f) for name, f in originals.items()})
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ and the last one counts.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -16,11 +17,13 @@ from nbdist.wire.traces import Ending
 WARM_UP = 3  # Steps that are left out. DDP, cuDNN and torch.compile settle in them.
 _FEWEST, _MOST = 3, 30  # Steps in a window, after those.
 _CPU_SECONDS = 1.0  # A window takes no more steps after this.
-_MOST_CPU_SECONDS = 10.0
+_MOST_CPU_SECONDS = 4.0  # Small operators make a million events by then, which take gigabytes.
+_MOST_OF_A_JOB = 100  # Steps.
 _TRIES = 3  # Windows of steps, if the first ones stay short.
 _AGES = (0.0, 4.0, 30.0)  # Of the windows with no steps.
 _STEPLESS_CPU_SECONDS = 0.5
 _STEPLESS_SECONDS = 10.0
+_TAKEN_OVER = 10  # Another optimizer that steps so often by itself is the one that trains.
 
 
 @dataclass
@@ -51,28 +54,35 @@ class Schedule:
         self._seconds = seconds
         self._stepless = [Window(now, cpu)]
         self._stepped: list[Window] = []
+        self._is_settled = False
+        self._too_long: Window | None = None  # A window that reached the limit on its CPU time.
         self._count = 0
+        self._taker: int | None = None  # What takes the steps that are counted.
+        self._others: Counter[int] = Counter()  # Steps since its last.
         self._last_step_cpu = cpu
         self._pace = 0.0  # The CPU time of the longest step.
 
     @property
     def is_complete(self) -> bool:
         """Whether no better window can come."""
-        closed = [window for window in self._stepped if not window.is_open]
-        return len(closed) == _TRIES or any(
-            len(window.steps) > WARM_UP or window.end - window.start >= _MOST_CPU_SECONDS
-            for window in closed
-        )
+        return self._is_settled or sum(not window.is_open for window in self._stepped) == _TRIES
 
-    def step(self, now: float, cpu: float) -> None:
-        """A step has ended."""
+    def step(self, now: float, cpu: float, taker: int = 0) -> None:
+        """A step has ended. One loop may have several optimizers, a scaler and a pause point."""
+        self._others[taker] += 1
+        if self._taker not in (None, taker) and self._others[taker] < _TAKEN_OVER:
+            return
+        if taker != self._taker:
+            self._taker, self._count = taker, self._others[taker] - 1
+            self._close_steps(now)
+        self._others.clear()
         self._count += 1
         self._pace, self._last_step_cpu = max(self._pace, cpu - self._last_step_cpu), cpu
         if window := self._open_steps():
             window.steps.append(now)
             self._stepless[-1].end = min(self._stepless[-1].end, now)
             if self._is_full(window, cpu):
-                window.end = now
+                window.end, self._is_settled = now, True
                 self._switch(False)
         elif not self.is_complete and self._switch(True):
             self._stepped.append(Window(now, cpu, steps=[now], first_step=self._count + 1))
@@ -80,9 +90,20 @@ class Schedule:
     def _is_full(self, window: Window, cpu: float) -> bool:
         count = len(window.steps) - 1
         if self._seconds is not None:
-            return window.steps[-1] - window.start >= self._seconds and count >= WARM_UP
+            is_time = window.steps[-1] - window.start >= self._seconds
+            return count >= _MOST_OF_A_JOB or (count >= _FEWEST and is_time)
         count -= WARM_UP - 1
         return count >= _MOST or (count >= _FEWEST and cpu - window.cpu_start >= _CPU_SECONDS)
+
+    def hold(self, now: float, cpu: float) -> None:
+        """The job is held. No window may span that time."""
+        self._close_steps(now)
+        self._stepless[-1].end = min(self._stepless[-1].end, now)
+        self._switch(False)
+
+    def _close_steps(self, now: float) -> None:
+        if window := self._open_steps():
+            window.end = now
 
     def excuse(self, cpu: float) -> None:
         """The time since the last step went on compiling, which makes few events."""
@@ -92,15 +113,16 @@ class Schedule:
 
     def tick(self, now: float, cpu: float) -> None:
         if window := self._open_steps():
-            overdue = cpu - self._last_step_cpu > max(_CPU_SECONDS, 3 * self._pace)
-            if overdue or cpu - window.cpu_start > _MOST_CPU_SECONDS:
-                window.end = now
+            if cpu - window.cpu_start > _MOST_CPU_SECONDS:
+                window.end, self._is_settled, self._too_long = now, True, window
+            elif cpu - self._last_step_cpu > max(_CPU_SECONDS, 3 * self._pace):
+                window.end, self._is_settled = now, len(window.steps) > WARM_UP
         last, taken = self._stepless[-1], len(self._stepless)
         if last.is_open:
             if cpu - last.cpu_start > _STEPLESS_CPU_SECONDS or now - last.start > _STEPLESS_SECONDS:
                 last.end = now
         elif taken < len(_AGES) and now - self.began >= _AGES[taken]:  # noqa: SIM102
-            if not self._with_steps() and self._switch(True):
+            if not (self._with_steps() or self._too_long) and self._switch(True):
                 self._stepless.append(Window(now, cpu))
         if not self._stepless[-1].is_open and not self._open_steps():
             self._switch(False)
@@ -110,8 +132,11 @@ class Schedule:
         if found := self._with_steps():
             window = max(found, key=lambda window: len(window.steps))
             skipped = 0 if self._seconds else min(WARM_UP - 1, len(window.steps) - 2)
-            steps, first = window.steps[skipped:], window.first_step + skipped
+            steps = window.steps[skipped:]
+            first = 1 if self._seconds else window.first_step + skipped
             return Window(steps[0], 0, steps[-1], steps=steps, first_step=first)
+        if self._too_long:  # Part of one step.
+            return replace(self._too_long, steps=[])
         *earlier, last = self._stepless
         if last.is_open and earlier and now - last.start < _STEPLESS_CPU_SECONDS / 2:
             return earlier[-1]

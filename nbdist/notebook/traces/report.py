@@ -14,12 +14,12 @@ from nbdist.errors import SpecError
 from nbdist.notebook import reports, rich
 from nbdist.notebook.traces import timeline
 from nbdist.notebook.traces.breakdown import Lane, break_down
-from nbdist.notebook.traces.verdict import verdict
+from nbdist.notebook.traces.verdict import is_too_brief, verdict
 from nbdist.notebook.units import duration
 from nbdist.output.outlet import Outlet
 from nbdist.pool.control import Control
 from nbdist.supervisor.actions import Outcome
-from nbdist.wire.traces import Ending, RankTrace
+from nbdist.wire.traces import OF_JOB, Ending, RankTrace
 
 Lanes = Mapping[int, Lane]
 
@@ -27,8 +27,8 @@ Lanes = Mapping[int, Lane]
 class Tracing:
     """Made before the recording starts, so that a wrong path does not cost it."""
 
-    def __init__(self, file: str) -> None:
-        self.key = uuid.uuid4().hex
+    def __init__(self, file: str, key: str = "") -> None:
+        self.key = key or uuid.uuid4().hex
         self._began = time.time()
         self._outlet = Outlet()
         self._file = file
@@ -53,9 +53,11 @@ class Tracing:
         notes = [f"No trace from {name_ranks(some)}: {why}." for why, some in missing.items()]
         if traces and self._path:
             notes.append(write(traces, self._path, self._file))
-        for data in render(traces, notes) if traces else [{"text/plain": "\n".join(notes)}]:
-            if data["text/plain"]:
+        if traces:
+            for data in render(traces, notes, of_job=self.key == OF_JOB):
                 self._outlet.display({"data": data, "metadata": {}})
+        elif notes:
+            self._outlet.write("stderr", "\n".join([*notes, ""]))
 
 
 def write(traces: Mapping[int, RankTrace], path: Path, name: str) -> str:
@@ -72,10 +74,15 @@ def write(traces: Mapping[int, RankTrace], path: Path, name: str) -> str:
     return f"The trace is saved in {name}. Open it in Perfetto."
 
 
-def render(traces: Mapping[int, RankTrace], notes: list[str]) -> list[dict[str, str]]:
+def render(
+    traces: Mapping[int, RankTrace], notes: list[str], *, of_job: bool = False
+) -> list[dict[str, str]]:
     """The verdict over the table, and then the timeline."""
     lanes = break_down(traces)
-    said, rows, footer = verdict(lanes), table(lanes), " ".join([window(lanes), *notes])
+    if is_too_brief(lanes):
+        return [{"text/plain": " ".join(["The cell ran too briefly for a verdict.", *notes])}]
+    said, rows = verdict(lanes), table(lanes)
+    footer = " ".join([window(lanes, of_job=of_job), *notes])
     html = [*map(rich.paragraph, said.split("\n")), rich.table(rows), rich.footnote(footer)]
     return [
         {"text/plain": f"{said}\n\n{reports.table(rows)}\n{footer}", "text/html": "".join(html)},
@@ -93,9 +100,12 @@ def table(lanes: Lanes) -> list[list[str]]:
     return rows
 
 
-def window(lanes: Lanes) -> str:
+def window(lanes: Lanes, *, of_job: bool) -> str:
     lane = max(lanes.values(), key=lambda lane: lane.seconds)
     trace, seconds = lane.trace, duration(lane.seconds)
+    if of_job:
+        count = len(lane.steps) - 1
+        return f"Recorded {seconds} of the job{f', in {count} steps' * (count > 1)}."
     if lane.steps:
         first, last = trace.first_step, trace.first_step + len(lane.steps) - 2
         steps = f"steps {first} to {last}" if last > first else f"step {first}"

@@ -18,6 +18,7 @@ Finding = tuple[float, str]  # The share of time that it costs, and the sentence
 
 _NOTABLE = 0.2  # A smaller share of the time is not worth a sentence.
 _LARGE = 0.3  # For what every run has some of.
+_BETWEEN_OPERATORS = 0.4  # On a CPU rank, where the profiler adds to it.
 _STALLED = 0.25  # Of a GPU's idle time, for its waits to be the cause.
 _LONG_GAP_SECONDS = 0.002  # Shorter ones are Python's usual time between two operators on a CPU.
 _TOO_SHORT_SECONDS = 0.02
@@ -31,12 +32,19 @@ _DOING = {
 
 
 def verdict(lanes: Lanes) -> str:
-    if not any(lane.steps or lane.seconds > _TOO_SHORT_SECONDS for lane in lanes.values()):
-        return "The cell ran too briefly for a verdict."
-    found = sorted(_findings(lanes), reverse=True)
-    compute = fmean(lane.share(Activity.COMPUTE) for lane in lanes.values())
-    healthy = f"Nothing stands out: compute takes {compute:.0%} {_of_what(lanes)}."
-    return "\n".join(text for _, text in found[:2]) or healthy
+    if found := sorted(_findings(lanes), reverse=True):
+        return "\n".join(text for _, text in found[:2])
+    if (share := _mean(lanes, Activity.IDLE)) >= _BETWEEN_OPERATORS:
+        return (
+            f"Python takes {share:.0%} {_of_what(lanes)}, between operators that are small. Use "
+            "larger batches, or torch.compile."
+        )
+    compute = _mean(lanes, Activity.COMPUTE)
+    return f"Nothing stands out: compute takes {compute:.0%} {_of_what(lanes)}."
+
+
+def is_too_brief(lanes: Lanes) -> bool:
+    return not any(lane.steps or lane.seconds > _TOO_SHORT_SECONDS for lane in lanes.values())
 
 
 def _findings(lanes: Lanes) -> Iterator[Finding]:
