@@ -13,7 +13,7 @@ import shutil
 import signal
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -183,6 +183,11 @@ class Cluster:
     def tell_living(self, request: m.Request[Any]) -> None:
         for rank in self.living():
             self.tell(rank, request)
+
+    def reachable(self, ranks: Sequence[int]) -> list[int]:
+        """Those that are not on a lost host, if there are any."""
+        found = [rank for rank in ranks if not self.hosts[self.members[rank].host].lost]
+        return found or list(ranks)
 
     def living(self) -> list[int]:
         return [member.rank for member in self.members if member.ready]

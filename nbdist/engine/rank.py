@@ -221,7 +221,7 @@ class Rank:
     def _run(self, request: m.Run) -> m.Done:
         if not request.is_look:
             self._note(self._modules.follow_edits(request.autoreload))
-        self._note(self._names.disputes.notes(request.watch.reads))
+        self._note(self._names.begin(request))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
         self._guard.begin_call()
         with self._hold.running(request):
@@ -253,7 +253,12 @@ class Rank:
     def _at_rest(self) -> Iterator[Traffic]:
         self._metrics.finish()
         self._guard.end_call(drained=True)
-        with profiling.set_aside(), self._tracer.set_aside(), self._switch.set_aside():
+        with (
+            profiling.set_aside(),
+            self._tracer.set_aside(),
+            self._switch.set_aside(),
+            self._names.job_set_aside(),
+        ):
             yield self._groups.traffic()
         self._guard.begin_call()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbdist.wire.codec import main_namespace
@@ -33,6 +34,20 @@ def read(name: str) -> Any:
 
 def trace_job(seconds: float) -> bool:
     return tracer is not None and tracer.join_job(seconds)
+
+
+def fetch(names: Sequence[str], ranks: Sequence[int], together: bool, token: str) -> Any:
+    from nbdist.engine.fetch.sending import Sending
+    from nbdist.engine.names.namespace import RankNames
+
+    return Sending(RankNames.current, names).run(ranks, together, token)
+
+
+def who() -> Any:
+    from nbdist.engine.fetch.listing import variables
+    from nbdist.engine.names.namespace import RankNames
+
+    return variables(RankNames.current)
 
 
 def debug() -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from nbdist.names.observer import Group, Look, Observer
 from nbdist.wire import messages as m
-from nbdist.wire.offers import Inside, NamesReport, Offer
+from nbdist.wire.offers import Fetched, Inside, NamesReport, Offer
 from nbdist.wire.parcel import Package
 
 
@@ -16,6 +16,7 @@ class Shipment:
     packages: tuple[Package, ...] = ()
     imports: tuple[str, ...] = ()
     versions: dict[int, int] = field(default_factory=dict)  # Of the objects in the packages.
+    fetched: tuple[Fetched, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Account:
     inert: dict[str, bytes] = field(default_factory=dict)
     seen: dict[int, int] = field(default_factory=dict)  # The stamp of the last offer, by key.
     imports: set[str] = field(default_factory=set)
+    untold: list[Fetched] = field(default_factory=list)  # Each delivery has them, until a receipt.
 
     # The rank says exactly what its values hold only now and then, since finding out takes time.
     held: dict[str, Link] = field(default_factory=dict)
@@ -68,6 +70,7 @@ class Account:
         return [*links, *self.held.values(), self.since] if self.has_changed(look) else links
 
     def received(self, shipment: Shipment, receipt: m.Receipt) -> None:
+        self.untold = [one for one in self.untold if one not in shipment.fetched]
         if not receipt.refusal:
             self.imports.update(shipment.imports)
             self.versions.update(shipment.versions)
@@ -81,12 +84,20 @@ class Account:
                 self.assigned.pop(offer.name, None)
                 self.inert.pop(offer.name, None)
 
+    def fetched(self, fetched: Fetched, group: Group) -> None:
+        self.versions.update(fetched.parts.values())
+        self.changed -= {number for number, _ in fetched.parts.values()}
+        self.seen[fetched.key] = fetched.stamp
+        self.taken[fetched.name] = fetched.key
+        self.since |= Link(frozenset([group]))
+        self.untold.append(fetched)
+
     def ran(self, stamp: int, link: Link, report: NamesReport, observer: Observer) -> None:
         self.pending = {later: its for later, its in self.pending.items() if later > stamp}
         self._forget(report.dropped)
         self.changed |= report.changed
         for name in report.assigned:
-            self.assigned[name] = self.settled[name] = stamp
+            self.assigned[name] = self.settled[name] = max(stamp, self.settled.get(name, 0))
             self.inert.pop(name, None)
         self.inert.update(report.inert)
         for name in report.inert:

@@ -14,7 +14,7 @@ from typing import Any
 from nbdist.errors import SpecError
 from nbdist.names.accounts import Account, Link, Shipment
 from nbdist.names.modules import ModuleSettings
-from nbdist.names.observer import EVERY_RANK, Look, Observer
+from nbdist.names.observer import EVERY_RANK, Binding, Look, Observer
 from nbdist.names.packing import Packer, pack_given
 from nbdist.names.reads import Usage
 from nbdist.names.scope import Scope, look_for
@@ -23,9 +23,10 @@ from nbdist.values.per_rank import PerRank
 from nbdist.wire import identity, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.codec import Namespace
+from nbdist.wire.fetching import Variable
 from nbdist.wire.objects import GONE, Form
 from nbdist.wire.offers import GLANCE_BYTES, GLANCE_OBJECTS, NamesReport, Offer, Watch
-from nbdist.wire.outline import inert_digest
+from nbdist.wire.outline import comparable_digest, inert_digest
 from nbdist.wire.parcel import Package
 
 
@@ -84,6 +85,7 @@ class Ledger:
         for rank, account in accounts.items():
             order = packer.order(rank, account)
             shipment = Shipment(tuple(order.offers), (), tuple(sorted(imports - account.imports)))
+            shipment.fetched = tuple(account.untold)
             if order.values or order.changed:
                 package, shipment.versions = packer.pack(order, account)
                 shipment.packages = (package,)
@@ -177,12 +179,47 @@ class Ledger:
         self._from_out[name] = identity.mark(self._namespace[name])
         self.observer.assigned(name, surely=True)
 
+    def take_fetched(self, name: str, ranks: Iterable[int]) -> Binding:
+        """The name has just been given the value of these ranks, so it is no newer than theirs."""
+        old = self.observer.bindings.get(name)
+        theirs = [self.accounts[rank].settled.get(name, 0) for rank in ranks]
+        bound = min([old.bound if old else 0, *theirs])
+        self.observer.scattered.discard(name)
+        self._from_out.pop(name, None)
+        binding = self.observer.observe(name)
+        binding.bound, binding.doubt, binding.replaced, binding.fetched = bound, 0, -1, self.clock
+        return binding
+
+    def compare(self, rank: int, theirs: Variable) -> str:
+        """Whether the notebook's value is the same, older, newer or absent."""
+        name, account = theirs.name, self.accounts[rank]
+        if not self.is_notebooks(name):
+            return "absent"
+        if theirs.digest and theirs.digest == comparable_digest(self.observer.value(name)):
+            return "same"
+        binding = self.observer.observe(name)
+        look = look_for(binding, rank)
+        edited = look is not None and look.edited() > account.seen.get(look.key, theirs.stamp)
+        if theirs.disputed or edited or binding.bound > theirs.stamp:
+            return "newer"
+        is_theirs = look is not None and look.key == account.taken.get(name)
+        return "same" if is_theirs and not theirs.changed else "older"
+
     def ran(self, account: Account, plan: Plan, report: NamesReport, *, failed: bool) -> None:
         account.ran(plan.stamp, plan.link, report, self.observer)
         account.used.update(dict.fromkeys(plan.watch.reads, plan.stamp))
         account.changed |= set() if failed else plan.stored_into
         for name in report.assigned - plan.observed:
             self.observer.take_as_old(name, plan.stamp)
+        if plan.stamp < self.clock:
+            self._outdate_fetches(account, plan.stamp, report.assigned)
+
+    def _outdate_fetches(self, account: Account, stamp: int, assigned: frozenset[str]) -> None:
+        """A job may have gone on after a fetch."""
+        for binding in filter(None, map(self.observer.bindings.get, assigned)):
+            binding.fetched = min(binding.fetched, 0)
+        for fetched in account.untold:  # The rank had yet to hear which objects to watch.
+            account.changed.update(fetched.numbers * (fetched.stamp > stamp and fetched.is_work))
 
     def done_since(self, name: str) -> str:
         """What the ranks have done to this name since the notebook's value was the latest."""
@@ -193,7 +230,7 @@ class Ledger:
             assigned = account.assigned.get(name, -1)
             if binding.replaced > max(assigned, account.used.get(name, -1)):
                 continue
-            if assigned >= binding.bound:
+            if assigned >= binding.bound and assigned > binding.fetched:
                 own = inert_digest(self.observer.last_seen(name))
                 if account.inert.get(name, "") not in (b"", own):
                     return "assigned"

@@ -10,7 +10,8 @@ import queue
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -18,12 +19,14 @@ from typing import Any
 from nbdist.names import surroundings
 from nbdist.names.accounts import Account, Shipment
 from nbdist.names.effects import Effects
+from nbdist.names.fetching import Arrival
 from nbdist.names.ledger import Ledger, Plan
 from nbdist.names.reads import Usage
 from nbdist.names.threads import users_code_may_run
 from nbdist.names.trail import Trail
 from nbdist.wire import codec, residents
 from nbdist.wire import messages as m
+from nbdist.wire.fetching import Answer, Variable
 from nbdist.wire.offers import Watch
 from nbdist.wire.parcel import Package
 
@@ -126,10 +129,9 @@ class Names:
         for rank in ranks:
             changes = surroundings.changes(self._settings.get(rank, self._first), setting)
             shipment = plan.shipments.setdefault(rank, Shipment())
-            if changes or shipment.offers or shipment.imports:
-                request = m.Deliver(
-                    shipment.offers, (), shipment.imports, changes, autoreload, plan.stamp
-                )
+            offers, imports, fetched = shipment.offers, shipment.imports, shipment.fetched
+            if changes or offers or imports or fetched:
+                request = m.Deliver(offers, (), imports, changes, autoreload, plan.stamp, fetched)
                 deliveries[rank], shipment.packages = (request, shipment.packages), ()
 
         def delivered(rank: int, receipt: m.Receipt) -> None:
@@ -178,6 +180,30 @@ class Names:
     def bound_by_out(self, name: str) -> None:
         with self._lock:
             self._ledger.bound_by_out(name)
+
+    def take_fetched(
+        self,
+        answers: Mapping[int, Answer],
+        senders: Mapping[str, Sequence[int]],
+        token: str,
+        uninterrupted: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Binds all the names, or raises and binds none."""
+        with self._lock:
+            self._catch_up()
+            arrival = Arrival(self._ledger, answers, senders)
+            with uninterrupted():
+                arrival.commit(token)
+                for rank, answer in answers.items():
+                    self._assigned[rank] |= answer.worked
+
+    def compare(self, found: Mapping[int, list[Variable]]) -> dict[int, list[tuple[Variable, str]]]:
+        """Adds to each of the ranks' variables how the notebook's compares."""
+        ledger = self._ledger
+        with self._lock:
+            self._catch_up()
+            ledger.observer.stamp += 1
+            return {rank: [(v, ledger.compare(rank, v)) for v in found[rank]] for rank in found}
 
     def is_assigned_on_ranks(self, name: str) -> bool:
         with self._lock:

@@ -106,6 +106,7 @@ class Binding:
     bound: int
     doubt: int = 0  # When it may have been assigned again, to the same object.
     replaced: int = -1  # When all that it held was last replaced in place.
+    fetched: int = -1  # When it came from the ranks.
     epoch: int = -1
     looks: dict[int, Look] = field(default_factory=dict)  # By rank, or for EVERY_RANK.
     problem: str = ""
@@ -124,6 +125,7 @@ class Observer:
         self.epoch = 0  # Grows whenever notebook code may have run.
         self._world_size = world_size
         self._outliner = Outliner(namespace, self.table.by_id, self._number)
+        self.form = self._outliner.form
 
     def value(self, name: str) -> Any:
         return scopes.look_up(name, self.namespace)
@@ -290,6 +292,8 @@ class Observer:
     def assigned(self, name: str, *, surely: bool) -> None:
         """The notebook's code assigned it, perhaps the same object, which no look could tell."""
         if binding := self.bindings.get(name):
+            if binding.fetched >= 0 and self.current(name) and kinds.is_module(self.value(name)):
+                return  # As in `model = model.cpu()`, though the ranks' is in a wrapper.
             if surely or self.current(name) is None:
                 binding.bound = self.stamp + 1
             else:
@@ -319,12 +323,6 @@ class Observer:
             if not inside or key is ... or _has_key(node, key):
                 node.version = self.stamp + 1
                 node.written = {**(node.written or {}), key: (node.version, surely)}
-
-    def adopt(self, numbered: Iterable[tuple[int, Any]]) -> None:
-        """These objects came from the ranks, which know them by these numbers."""
-        for number, value in numbered:
-            if id(value) not in self.table.by_id:
-                self.table.add(Node(number, self._outliner.form(value), self.stamp), value)
 
     def sweep(self) -> None:
         """Let go of what the notebook has deleted."""

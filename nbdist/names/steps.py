@@ -136,6 +136,8 @@ class _Flattener:
         match node:
             case ast.Name(_, ast.Load()):
                 self._add(node, node)
+            case ast.Assign(_, ast.Call(ast.Attribute(_, "fetch")) as value):
+                self._visit(value)  # What `pool.fetch` returns is no news to the ranks.
             case ast.Assign(targets, value):
                 self._visit(value)
                 for target in targets:

@@ -159,6 +159,16 @@ def start_parser() -> Parser:
     return parser
 
 
+def fetch_parser() -> Parser:
+    parser = Parser("%nbdist fetch")
+    parser.add_argument("names", type=names, nargs="+", metavar="NAMES")
+    parser.add_argument("--ranks")
+    parser.add_argument("--timeout", type=seconds)
+    parser.add_argument("--now", action="store_true")  # It always is.
+    return parser
+
+
+FETCH = fetch_parser()
 CELL = cell_parser()
 START = start_parser()
 

@@ -45,6 +45,8 @@ def completing(original: Completions, auto: Auto, namespace: dict[str, Any]) -> 
 
 def _arguments(magic: str, typed: str, namespace: dict[str, Any]) -> set[str]:
     words = typed.replace("=", " ").split()
+    if magic == "%nbdist" and words[:1] == ["fetch"] and (pool := current_pool()):
+        return {*flags.FETCH.flags, *pool._control.names_on_ranks(_ANSWER_SECONDS)}
     if magic == "%nbdist":
         choices = {(): Commands.names(), ("auto",): ["on", "off"], ("start",): flags.START.flags}
         return set(choices.get(tuple(words[:1]), ()))
@@ -84,8 +86,8 @@ def explain_name_error(result: Any) -> None:
 
     name = error.name
     if name in INJECTED or pool._names.is_assigned_on_ranks(name or ""):
+        way = "" if name in INJECTED else f", or bring it here with %nbdist fetch {name}"
         print(
-            f"nbdist: `{name}` lives on the ranks. Use it in a %%prun cell, or bring it here with "
-            f"a cell `%%prun --out NAME` whose last line is `{name}`",
+            f"nbdist: `{name}` lives on the ranks. Use it in a %%prun cell{way}",
             file=sys.stderr,
         )

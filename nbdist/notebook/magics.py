@@ -109,6 +109,9 @@ class Commands:
             %nbdist interrupt       stop what runs, and drop what is queued
             %nbdist pause           hold the running job between two steps; cells run meanwhile
             %nbdist resume          let it go on
+            %nbdist fetch NAMES     bring these from the ranks, a model whole and unwrapped
+                                    --ranks SPEC takes those ranks' values; also --timeout TIME
+            %nbdist who             the ranks' names, and how the notebook's compare
             %nbdist status          a plain table of the ranks
             %nbdist stacks          where each rank is now
             %nbdist memory          what holds each rank's memory, by variable
@@ -172,6 +175,16 @@ class Commands:
         if not pool._control.is_paused:
             raise SpecError("no job is paused")
         pool._pause(False)
+
+    def fetch(self, *words: str) -> None:
+        options = flags.FETCH.read(list(words))
+        view = self._session.require().options(ranks=options.ranks, timeout=options.timeout)
+        view.fetch(*(name for names in options.names for name in names))
+
+    def who(self) -> None:
+        from nbdist.notebook.reports import who
+
+        print(who(self._session.require()))
 
     def status(self) -> None:
         from nbdist.notebook.reports import status

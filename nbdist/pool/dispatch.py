@@ -260,7 +260,11 @@ class Dispatcher:
                 values.append(codec.unpack(buffers.pop(rank)) if rank in buffers else None)
             except Exception as error:  # Unpickling runs users' code.
                 kind = outcome.results[rank].value_type
-                hint = "; return its .module" if kind == "DistributedDataParallel" else ""
+                hint = (
+                    "; %nbdist fetch brings the model in it"
+                    if kind == "DistributedDataParallel"
+                    else ""
+                )
                 raise RankError(
                     f"the result of rank {rank} ({kind}) cannot be rebuilt here: "
                     f"{type(error).__name__}: {error}{hint}",

@@ -17,6 +17,7 @@ from nbdist.engine import tasks
 from nbdist.engine.mapping import Stages
 from nbdist.errors import SpecError
 from nbdist.pool.dispatch import Dispatcher
+from nbdist.pool.fetching import Fetcher
 from nbdist.pool.job import Job
 from nbdist.pool.mapping import Map
 from nbdist.pool.memory import Row
@@ -200,9 +201,24 @@ class View:
     def pull(self, name: str) -> PerRank[Any]:
         """The ranks' own values of a name. Ranks on a lost host are left out."""
         _check_name(name)
-        lost = {m.rank for m in self._cluster.members if self._cluster.hosts[m.host].lost}
-        reachable = [rank for rank in self._ranks if rank not in lost] or self._ranks
-        return self.options(ranks=reachable)._call(tasks.read, name)
+        return self.options(ranks=self._cluster.reachable(self._ranks))._call(tasks.read, name)
+
+    def fetch(self, *names: str) -> Any:
+        """Make the notebook's names what the ranks have, and return the value, or a tuple of them.
+
+        A model comes whole and without its wrappers, into the notebook's own if it has that model.
+        A value that differs between the ranks comes as a `PerRank`.
+        """
+        if not names:
+            raise SpecError('name what to fetch, as in pool.fetch("model")')
+        for name in names:
+            _check_name(name)
+        self._fetcher().fetch(list(dict.fromkeys(names)))
+        values = tuple(self._dispatcher.namespace[name] for name in names)
+        return values if names[1:] else values[0]
+
+    def _fetcher(self) -> Fetcher:
+        return Fetcher(self._cluster, self._dispatcher, self._ranks, self._timeout)
 
     def scatter(self, data: Any) -> PerRank[Any]:
         """Contiguous, near-even slices of `data`. Sent to the ranks, each gets its own."""
@@ -242,7 +258,8 @@ class View:
 
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
-        raise SpecError(f"{name!r} is not the name of a variable")
+        given = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
+        raise SpecError(f"{given} is not the name of a variable")
 
 
 def _check_function(value: object, name: str = "") -> None:

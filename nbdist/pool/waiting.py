@@ -72,6 +72,11 @@ def _read(rank: int, prompt: Prompt) -> str | None:
         return None
 
 
+def uninterrupted() -> contextlib.AbstractContextManager[None]:
+    """For a short change that must be made whole."""
+    return _on_sigint(signal.default_int_handler, lambda *_: None)
+
+
 @contextlib.contextmanager
 def _on_sigint(expected: Any, handler: Any) -> Iterator[None]:
     """Swap the handler, unless the program has installed one of its own."""

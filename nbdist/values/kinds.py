@@ -18,6 +18,15 @@ def is_tensor(value: object) -> bool:
     return is_a(value, "torch", "Tensor")
 
 
+def is_dtensor(value: object) -> bool:
+    return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(array: Any) -> Any:
+    """This rank's shard of a DTensor, and any other array itself."""
+    return array._local_tensor if is_dtensor(array) else array
+
+
 def is_parameter(value: object) -> bool:
     return is_a(value, "torch.nn", "Parameter")
 
@@ -57,10 +66,6 @@ def holds_weights(value: Any, depth: int = 2) -> bool:
     inside = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", ())
     items = itertools.islice(inside.values() if isinstance(inside, dict) else inside, 200)
     return any(holds_weights(item, depth - 1) for item in items)
-
-
-def is_settings(value: object) -> bool:
-    return is_plain_instance(value) and not holds_weights(value)
 
 
 def is_editable(value: object) -> bool:

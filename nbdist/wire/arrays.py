@@ -62,11 +62,10 @@ class ArrayReducer:
         if FOR_DEVICE in vars(tensor):
             return _land_tensor, (tensor.detach(),)
         kind = type(tensor)
-        if kinds.is_a(tensor, "torch.distributed.tensor", "DTensor"):
+        if kinds.is_dtensor(tensor):
             raise PicklingError(
-                "a DTensor holds only this rank's shard. Call .full_tensor() on every rank, or for "
-                "a model use torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
-                "options=StateDictOptions(full_state_dict=True))"
+                "a DTensor holds only this rank's shard. %nbdist fetch NAME brings a tensor or a "
+                "model whole, and so does .full_tensor() on every rank"
             )
         wraps_others = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wraps_others or torch.nn.parameter.is_lazy(tensor):

@@ -6,7 +6,7 @@ import contextlib
 import io
 import pickle
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -121,19 +121,29 @@ def explaining_failure(values: Mapping[str, Any], namespace: Namespace) -> Itera
     try:
         yield
     except Exception as error:  # A value's own __reduce__ can raise anything.
-        way = _way_to_culprit(list(values.items()), namespace)
-        what = f"`{way[-1][0]}` ({type(way[-1][1]).__name__})" if way else ", ".join(values)
+        way = _way_to_culprit(list(values.items()), lambda: Encoder(namespace))
         kind = TryAgain if residents.adopt([value for _, value in way]) else TransferError
-        raise kind(f"{what} cannot be sent: {error}") from None
+        raise kind(_cannot_send(error, values, way)) from None
+
+
+def why_unsendable(
+    error: Exception, values: Mapping[str, Any], encoder: Callable[[], Encoder]
+) -> str:
+    return _cannot_send(error, values, _way_to_culprit(list(values.items()), encoder))
+
+
+def _cannot_send(error: Exception, values: Mapping[str, Any], way: list[tuple[str, Any]]) -> str:
+    what = f"`{way[-1][0]}` ({type(way[-1][1]).__name__})" if way else ", ".join(values)
+    return f"{what} cannot be sent: {error}"
 
 
 def _way_to_culprit(
-    candidates: list[tuple[str, Any]], namespace: Namespace
+    candidates: list[tuple[str, Any]], encoder: Callable[[], Encoder]
 ) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     seen: set[int] = set()
     for _ in range(20):
-        failing = (c for c in candidates if id(c[1]) not in seen and _fails(c[1], namespace))
+        failing = (c for c in candidates if id(c[1]) not in seen and _fails(c[1], encoder))
         deeper = next(failing, None)
         if deeper is None:
             break
@@ -143,11 +153,11 @@ def _way_to_culprit(
     return found
 
 
-def _fails(value: Any, namespace: Namespace) -> bool:
+def _fails(value: Any, encoder: Callable[[], Encoder]) -> bool:
     if type(value) in (int, float, str, bytes, bool):
         return False
     try:
-        Encoder(namespace).dump(value)
+        encoder().dump(value)
     except Exception:
         return True
     return False

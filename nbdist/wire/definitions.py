@@ -128,6 +128,11 @@ def _cell_handle(cell: CellType) -> _CellHandle:
     return _cell_handles.setdefault(id(cell), _CellHandle(cell))
 
 
+def handle_of(value: Any) -> Any:
+    """What to pickle for an object, so that a closure's cell arrives as the one in the closure."""
+    return _cell_handle(value) if type(value) is CellType else value
+
+
 def cell_behind(value: Any) -> Any:
     """The cell that a pickled object stands for, or else the object itself."""
     return value.cell if type(value) is _CellHandle else value

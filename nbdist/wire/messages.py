@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
 from nbdist.wire.launch import Address, RankSpec
-from nbdist.wire.offers import NamesReport, Offer, Watch
+from nbdist.wire.offers import Fetched, NamesReport, Offer, Watch
 from nbdist.wire.parcel import Label, Parcel
 from nbdist.wire.traffic import GroupSpec, Operation, Snapshot, Traffic
 
@@ -133,6 +133,7 @@ class Deliver(Request[Receipt]):
     surroundings: Surroundings | None = None
     autoreload: bool = False
     stamp: int = 0  # The call's. An Interrupt with this stamp ends the delivery with a refusal.
+    fetched: tuple[Fetched, ...] = ()
 
 
 @dataclass(frozen=True)

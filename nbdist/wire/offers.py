@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
+
+Path = tuple[Any, ...]  # The keys that lead to an object inside a value.
 
 # After a call, a rank looks for changes in this much of what the call reached.
 GLANCE_OBJECTS, GLANCE_BYTES = 256, 1 << 16
@@ -28,6 +31,19 @@ class Offer:
     forced: bool = False
     follows_forced: bool = False  # It shares parameters with a name that is being pushed.
     from_out: bool = False
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The notebook has this name from a fetch, and its objects go by these numbers."""
+
+    token: str  # The fetch's, and so is the stamp.
+    stamp: int
+    name: str
+    key: int
+    numbers: tuple[int, ...]
+    parts: dict[Path, tuple[int, int]]  # Each object's number and version.
+    is_work: bool  # The rank had assigned it or changed it.
 
 
 @dataclass(frozen=True)

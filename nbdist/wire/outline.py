@@ -37,6 +37,15 @@ def inert_digest(value: Any) -> bytes | None:
     return b"" if is_library or value is objects.GONE else None
 
 
+def comparable_digest(value: Any) -> bytes | None:
+    """For a value that two processes may each have made, and that is cheap to compare."""
+    if isinstance(value, ModuleType):
+        return value.__name__.encode()
+    if isinstance(value, (type, FunctionType)) and value.__module__ != "__main__":
+        return f"{value.__module__}:{value.__qualname__}".encode()
+    return inert_digest(value) or None
+
+
 class Outliner:
     """For one look at some objects. `entry_of` may number an object, or answer None."""
 

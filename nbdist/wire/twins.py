@@ -32,6 +32,7 @@ class Entry:
         "digest",
         "form",
         "id",
+        "keeps",
         "number",
         "pin",
         "version",
@@ -47,6 +48,7 @@ class Entry:
         self.written: Written | None = None
         self.children: tuple[Any, ...] = ()
         self.aliases: tuple[int, ...] = ()  # A fetch gives an object one more number.
+        self.keeps: list[Any] | None = None  # Objects that must last as long as this one.
         self.id = 0
         self.pin: Any = None
         self.weak: weakref.ref[Any] | None = None
@@ -79,19 +81,23 @@ class Table(Generic[E]):
         return entry
 
     def alias(self, entry: E, number: int) -> None:
-        entry.aliases += (number,)
+        entry.aliases += (number,) * (number not in (entry.number, *entry.aliases))
         self.by_number[number] = entry
 
     def drop(self, entry: E) -> None:
         for number in (entry.number, *entry.aliases):
             if self.by_number.get(number) is entry:
                 del self.by_number[number]
-                self._pinned.pop(number, None)
-                if self.dropped is not None:
-                    self.dropped.append(number)
+                self.report_dropped(number)
+        if self._pinned.get(entry.number) is entry:
+            del self._pinned[entry.number]
         if self.by_id.get(entry.id) is entry:
             del self.by_id[entry.id]
-        entry.pin, entry.weak, entry.children = None, None, ()
+        entry.pin, entry.weak, entry.keeps, entry.children = None, None, None, ()
+
+    def report_dropped(self, number: int) -> None:
+        if self.dropped is not None:
+            self.dropped.append(number)
 
     def _died(self, entry: E) -> None:
         """`del model` must free the weights at once, though they sit in dicts that are pinned."""

@@ -37,6 +37,11 @@ class Twin(Entry):
         self.was: tuple[int, ...] = ()  # Its numbers before another took its place.
         self.worked = False  # It is the rank's work, though the notebook's is now equal to it.
 
+    @property
+    def is_disguised(self) -> bool:
+        """The notebook fetched it in another form: whole, or without the wrappers in it."""
+        return self.keeps is not None
+
     def numbers(self) -> tuple[int, ...]:
         """Of the notebook's objects whose changes matter to it."""
         return self.was or (self.number, *self.aliases)
@@ -51,6 +56,12 @@ class Copies:
     def add(self, number: int, version: int, value: Any, name: str) -> Twin:
         """Call `settle` once all that is inside it has been added too."""
         return self.table.add(Twin(number, self.outliner.form(value), version, name), value)
+
+    def add_own(self, value: Any, name: str) -> Twin:
+        """For an object that the rank made, and that the notebook has yet to number."""
+        twin = self.add(-id(value), 0, value, name)
+        twin.worked = True
+        return twin
 
     def of(self, numbers: Iterable[int]) -> list[Twin]:
         return list(filter(None, map(self.table.by_number.get, numbers)))
@@ -73,7 +84,7 @@ class Copies:
         outliner = self.outliner
         outliner.children, outliner.homes, outliner.size = [], set(), 0
         try:
-            return outliner.outline(value, form)
+            return outliner.outline(kinds.local_part(value), form)
         except Exception:  # The rank has put something in it that cannot be pickled.
             return b"unpicklable"
 
@@ -147,7 +158,7 @@ class Copies:
     def is_trained(self, values: Iterable[Any]) -> bool:
         """Whether these hold a model or an optimizer with tensors of the rank's own making."""
         inside = reach(values, SEARCH).values()
-        if not has_weights(inside):
+        if not (has_weights(inside) or any(map(kinds.is_parameter, inside))):
             return False
         twins = [self.table.by_id.get(id(item)) for item in inside if kinds.is_tensor(item)]
         return any(twin is None or self.is_work(twin) for twin in twins)
@@ -174,7 +185,7 @@ def _memory(array: Any) -> tuple[int, int] | None:
     if kind is dict or kind is list:
         return None
     with contextlib.suppress(RuntimeError, ValueError):  # A sparse or lazy tensor.
-        if kinds.is_tensor(array):
+        if kinds.is_tensor(array := kinds.local_part(array)):
             return array.data_ptr(), array.data_ptr() + array.nbytes
         if kinds.is_ndarray(array):
             return array.ctypes.data, array.ctypes.data + array.nbytes
@@ -187,7 +198,8 @@ def _count(array: Any) -> Any:
     with contextlib.suppress(RuntimeError, ValueError):  # An inference or sparse tensor.
         # A fused optimizer's step does not count, and a tensor on a GPU is not sampled.
         trains = array.is_cuda and array.is_leaf and array.grad is not None
-        return array._version, array.data_ptr(), trains
+        local = kinds.local_part(array)
+        return array._version, local._version, local.data_ptr(), trains
     return None
 
 
@@ -196,7 +208,7 @@ def _sample(array: Any) -> Any:
     with contextlib.suppress(Exception):  # Not every kind of array can be viewed so.
         if type(array) is bytearray:
             return len(array), xxhash.xxh3_64_digest(array[:GLANCE_BYTES])
-        tensor = kinds.is_tensor(array)
+        tensor = kinds.is_tensor(array := kinds.local_part(array))
         if tensor and array.is_cuda:  # Reading it would wait for the device.
             return None
         if array.is_contiguous() if tensor else array.flags.forc:

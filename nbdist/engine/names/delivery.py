@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,6 +33,9 @@ class Delivery:
         self._twins = names.copies.table.by_number
         self._request = request
         self._offers = [offer for offer in request.offers if self._is_news(offer)]
+        self._are_trained = functools.cache(
+            lambda weights: any(map(names.copies.is_work, names.copies.of(weights)))
+        )
         self._kept: dict[str, Why] = {}
         self._unmerged: set[str] = set()  # Taken in place of what the rank assigned.
         self._taken = self._choose()
@@ -84,7 +88,7 @@ class Delivery:
         """Whether the notebook changed an object that the rank's value no longer holds."""
         since, own = self._origin(offer.name).stamp, set(offer.numbers)
         edited = [number for number, when in offer.edited.items() if when > since and number in own]
-        if not edited:
+        if not edited or self._origin(offer.name).lost:
             return False
         inside = set(self._copies.among(reach([self._value(offer.name)])))
         return not all(self._twins.get(number) in inside for number in edited)
@@ -221,11 +225,6 @@ class Delivery:
     def _decide(self) -> list[Merge]:
         forced = {number for offer in self._pushed for number in offer.numbers} | {*self._adopted}
         forced |= {item.number for item in self._new}  # A class that the rank had from an argument.
-        guarded: set[int] = set()  # No weights of a trained model are overwritten.
-        for offer in self._offers:
-            at_stake = not offer.weights.isdisjoint(offer.edited) and offer not in self._pushed
-            if at_stake and any(map(self._copies.is_work, self._copies.of(offer.weights))):
-                guarded.update(offer.numbers)
         merges = []
         for change in self._changes:
             twin = self._adopted.get(change.number) or self._twins.get(change.number)
@@ -236,18 +235,21 @@ class Delivery:
                 continue
             if is_forced:
                 merges.append(Merge(twin, change, Verdict.OVERWRITE))
-            elif change.number in guarded and twin.form is Form.ARRAY:
-                merges.append(merging.decide_for_trained(self._copies, twin, change))
             else:
-                merges.append(merging.decide(self._copies, twin, change))
+                in_trained = functools.partial(self._is_in_trained_model, change.number)
+                merges.append(merging.decide(self._copies, twin, change, in_trained))
         return merges
+
+    def _is_in_trained_model(self, number: int) -> bool:
+        models = (o.weights for o in self._offers if o.weights and number in o.edited)
+        return any(map(self._are_trained, models))
 
     # Committing
 
     def commit(self) -> m.Receipt:
         names, taken = self._names, {offer.name for offer in self._taken}
         notes = _left_behind(taken, self._namespace, self._values)
-        merged = {merge.twin.number for merge in self._merges}
+        merged = {merge.change.number for merge in self._merges}
         edited = {
             n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
         }
@@ -272,7 +274,7 @@ class Delivery:
             frozenset(taken),
             tuple(notes),
             dropped=self._copies.take_dropped() | (sent - self._twins.keys()),
-            restored=frozenset({twin.number for twin in restored} | self._replaced),
+            restored=frozenset({n for twin in restored for n in twin.numbers()} | self._replaced),
         )
 
     def _add_twins(self) -> list[tuple[Twin, bytes]]:
@@ -326,6 +328,8 @@ class Delivery:
                 restored.append(self._swap(twin, change))
             elif merge.clash:
                 disputes.twins[twin] = Why.BOTH
+            elif twin.is_disguised and merge.verdict is Verdict.MERGE:
+                disputes.twins.pop(twin, None)
             elif merge.verdict is not Verdict.MERGE or not self._copies.differs(twin):
                 disputes.twins.pop(twin, None)
                 restored.append(twin)

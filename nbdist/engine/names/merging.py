@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,15 @@ class Merge:
     clash: bool = False  # The rank goes on with something other than the notebook wrote.
 
 
-def decide(copies: Copies, twin: Twin, change: Change) -> Merge:
+def decide(copies: Copies, twin: Twin, change: Change, in_trained: Callable[[], bool]) -> Merge:
+    """No tensor of a model that the rank has trained is overwritten or dropped."""
+    if twin.form is Form.ARRAY and (twin.is_disguised or in_trained()):
+        return _keep_tensor(copies, twin, change)
     merge = _decide(copies, twin, change)
-    if merge.verdict in (Verdict.OVERWRITE, Verdict.MERGE) and copies.is_trained(_dropped(merge)):
-        return Merge(twin, change, Verdict.KEEP, clash=True)
+    if merge.verdict in (Verdict.OVERWRITE, Verdict.MERGE):
+        dropped = _dropped(merge)
+        if copies.is_trained(dropped) or (any(map(kinds.is_tensor, dropped)) and in_trained()):
+            return Merge(twin, change, Verdict.KEEP, clash=True)
     return merge
 
 
@@ -44,8 +50,8 @@ def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
         return Merge(twin, change, Verdict.OVERWRITE)
     target = twin.get()
     if kinds.is_parameter(target):
-        return decide_for_trained(copies, twin, change)
-    if written.get(...) or not copies.differs(twin):
+        return _keep_tensor(copies, twin, change)
+    if written.get(...) or not (twin.is_disguised or copies.differs(twin)):
         return Merge(twin, change, Verdict.OVERWRITE)
     base, ours = twin.base, by_key(copies.outline(target, twin.form), twin)
     theirs = by_key(_outline(copies, twin, change.body), twin)
@@ -60,8 +66,7 @@ def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
     return Merge(twin, change, Verdict.MERGE, frozenset(notebooks - clashing), bool(clashing))
 
 
-def decide_for_trained(copies: Copies, twin: Twin, change: Change) -> Merge:
-    """No tensor of a model that the rank has trained is overwritten."""
+def _keep_tensor(copies: Copies, twin: Twin, change: Change) -> Merge:
     pair = (twin.get(), change.body)
     on_host = (array.detach().cpu() if kinds.is_tensor(array) else array for array in pair)
     if len({copies.digest(array, Form.ARRAY) for array in on_host}) == 1:
@@ -111,6 +116,8 @@ def apply(copies: Copies, merge: Merge) -> bool:
             objects.put(target, key, body.get(key, GONE))
             objects.put(base, key, theirs.get(key, GONE))
         copies.rebase(twin, base if merge.clash else outline)
+        if twin.is_disguised:
+            twin.digest = copies.digest(target, twin.form)
         return True
     with contextlib.suppress(Exception):  # Then it does not match, below.
         objects.overwrite(target, twin.form, body)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin
 from nbdist.engine.names.disputes import Disputes
+from nbdist.engine.names.fetched import Links
 from nbdist.engine.names.holding import held_by
 from nbdist.wire import identity, scopes
+from nbdist.wire import messages as m
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import GONE
-from nbdist.wire.offers import Inside, NamesReport, Offer, Watch
+from nbdist.wire.offers import Fetched, Inside, NamesReport, Offer, Watch
 from nbdist.wire.outline import inert_digest
 
 _SHARE = 0.01  # Of the rank's time may go to looks that can be left out.
@@ -33,6 +36,7 @@ class Origin:
     key: int = 0  # Of the last offer that it took.
     numbers: tuple[int, ...] = ()  # Of the twins in it.
     lost: bool = False
+    fetched: bool = False  # The notebook's value came from this one.
 
 
 class RankNames:
@@ -43,8 +47,13 @@ class RankNames:
         self.origins: dict[str, Origin] = {}
         self.copies = Copies(namespace)
         self.disputes = Disputes(namespace, self.copies)
+        self.fetched = Links(self.copies)
+        self.in_a_job = False  # One stands at a step boundary, and the running call is a look.
         self.seen: dict[int, int] = {}  # Offers up to this stamp, by key.
         self._marks = {name: identity.mark(value) for name, value in namespace.items()}
+        self._initial = frozenset(namespace)
+        self._job = m.Run(0)  # The last call that was not a look.
+        self._unreported: set[str] = set()  # What it had assigned when it was last set aside.
         self._place = {name: namespace[name] for name in _PLACE if name in namespace}
         self._holders: set[str] = set()  # Copies that the rank may have put its own things in.
         self._next_search = self._next_glance = 0.0
@@ -63,14 +72,59 @@ class RankNames:
         scopes.bind(offer.name, value, self.namespace)
         self.origins[offer.name] = Origin(offer.stamp, key=offer.key, numbers=offer.numbers)
         self.disputes.names.pop(offer.name, None)
+        self._unreported.discard(offer.name)
         if not offer.key:  # Nothing keeps it up, so the call's report counts it as assigned.
             self._marks.pop(offer.name, None)
         elif ":" not in offer.name:
             self._marks[offer.name] = identity.mark(value)
 
+    def confirm(self, fetched: Sequence[Fetched]) -> None:
+        fetched = [one for one in fetched if one.token == self.fetched.token]
+        for twin in self.fetched.confirm(fetched) if fetched else ():
+            self.disputes.twins.pop(twin, None)
+        for one in fetched:
+            origin = self.origins.get(one.name, Origin(0, own=True))
+            is_it = origin.stamp <= one.stamp and not origin.lost
+            self.origins[one.name] = replace(
+                origin, key=one.key, numbers=one.numbers, fetched=is_it
+            )
+            self.seen[one.key] = one.stamp
+            self.disputes.names.pop(one.name, None)
+        self._next_search *= not fetched
+
+    def visible(self) -> list[str]:
+        """The names that `%whos` would list."""
+        names = self.namespace.keys() - self._initial
+        return sorted(name for name in names if type(name) is str and not name.startswith("_"))
+
+    def is_global(self, name: str) -> bool:
+        """A look also sees the locals of the job's functions."""
+        return identity.is_marked(self.namespace.get(name), self._marks.get(name))
+
+    def is_own(self, name: str) -> bool:
+        return name not in self.origins or self.origins[name].own
+
+    def begin(self, request: m.Run) -> list[str]:
+        """Returns notes on what the call is about to read."""
+        self._job = self._job if request.is_look else replace(request, parcels=())
+        return self.disputes.notes(request.watch.reads)
+
+    @contextlib.contextmanager
+    def job_set_aside(self) -> Iterator[None]:
+        """What the job has assigned so far is its own doing, and not that of the next look."""
+        told = self.disputes.told
+        self._unreported |= self._collect_assigned(self._job.stamp, ())
+        self.in_a_job = True
+        try:
+            yield
+        finally:
+            self.in_a_job, self.disputes.told = False, told
+
     def report(self, stamp: int, sure: Iterable[str], watch: Watch) -> NamesReport:
         """What the call did. The `sure` names were assigned, though perhaps the same value."""
         assigned = self._collect_assigned(stamp, sure)
+        if not self.in_a_job:
+            assigned, self._unreported = assigned | self._unreported, set()
         digests = {name: inert_digest(self.namespace.get(name, GONE)) for name in assigned}
         reached = watch.names & self.origins.keys()
         changed = self._glance(reached, watch) if reached else set()
@@ -108,7 +162,7 @@ class RankNames:
             old = self.origins.get(name, Origin())
             if not old.own or name not in current:
                 unbound += self.copies.of(old.numbers[:1])
-            self.origins[name] = Origin(stamp, True, old.key, old.numbers)
+            self.origins[name] = Origin(max(stamp, old.stamp), True, old.key, old.numbers)
             if name not in self.disputes.told:  # Else the new value may be made of the old one.
                 self.disputes.names.pop(name, None)
             if name in current:

@@ -32,6 +32,7 @@ class Receiver:
 
     def receive(self, request: m.Deliver) -> m.Receipt:
         """The names are bound all together, after the last point at which users' code can fail."""
+        self._names.confirm(request.fetched)
         if request.surroundings is not None:
             _adopt(request.surroundings)
         importlib.invalidate_caches()

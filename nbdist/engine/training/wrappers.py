@@ -53,7 +53,7 @@ def undisturbed(model: Any) -> Iterator[None]:
             model.reducer = real
     elif is_fsdp2_root(model):
         root = model._get_fsdp_state()
-        groups = [group for group in _fsdp2_groups(root) if group.is_sharded]
+        groups = [group for group in fsdp2_groups(root) if group.is_sharded]
         order = list(root._comm_ctx.post_forward_order)
         yield
         # After the next step, a part that stayed gathered would still have these weights.
@@ -145,7 +145,7 @@ def is_fsdp2_root(model: Any) -> bool:
     return is_fsdp2 and bool(model._get_fsdp_state()._is_root)
 
 
-def _fsdp2_groups(root: Any) -> list[Any]:
+def fsdp2_groups(root: Any) -> list[Any]:
     states = root._state_ctx.all_states
     found = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
     return [group for own in found for group in own if group]
@@ -153,14 +153,14 @@ def _fsdp2_groups(root: Any) -> list[Any]:
 
 def is_in_a_pass(fsdp2_root: Any) -> bool:
     root = fsdp2_root._get_fsdp_state()
-    parts = (*root._state_ctx.all_states, *_fsdp2_groups(root))
+    parts = (*root._state_ctx.all_states, *fsdp2_groups(root))
     return any(part._training_state.name != "IDLE" for part in parts)
 
 
 def unreduced_passes(fsdp2_root: Any) -> int:
     """How many backward passes have added to gradients that are not yet reduced."""
     held = []
-    for group in _fsdp2_groups(fsdp2_root._get_fsdp_state()):
+    for group in fsdp2_groups(fsdp2_root._get_fsdp_state()):
         held.append(group._partial_reduce_output)
         for parameter in group.fsdp_params:
             unsharded = getattr(parameter, "_unsharded_param", None)
@@ -170,7 +170,7 @@ def unreduced_passes(fsdp2_root: Any) -> int:
 
 def drop_unreduced(fsdp2_root: Any) -> None:
     """zero_grad() does not reach these gradients, and the next step would add to them."""
-    for group in _fsdp2_groups(fsdp2_root._get_fsdp_state()):
+    for group in fsdp2_groups(fsdp2_root._get_fsdp_state()):
         group._partial_reduce_output = None
         for parameter in group.fsdp_params:
             parameter.unsharded_accumulated_grad = None
@@ -183,7 +183,7 @@ def _reset_fsdp2(model: Any) -> None:
     root = model._get_fsdp_state()
     if not root._is_root:
         return
-    states, groups = root._state_ctx.all_states, _fsdp2_groups(root)
+    states, groups = root._state_ctx.all_states, fsdp2_groups(root)
     for group in groups:
         group._all_gather_result = None
     if hasattr(model, "reset_iter_state"):

@@ -1,0 +1,204 @@
+"""The notebook's side of a fetch: put what came into its own objects, and square the accounts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbdist.errors import TransferError
+from nbdist.names.ledger import Ledger
+from nbdist.names.observer import Group, Node
+from nbdist.names.scope import look_for
+from nbdist.values import kinds
+from nbdist.values.per_rank import PerRank
+from nbdist.wire import codec, definitions, fetching, objects, scopes
+from nbdist.wire.fetching import Answer, Part
+from nbdist.wire.objects import Form
+from nbdist.wire.offers import Fetched, Path
+from nbdist.wire.sharing import Change, Reader, Writer, body_of
+from nbdist.wire.survey import fingerprint
+from nbdist.wire.twins import Entry
+
+Parts = dict[Path, Part]
+
+
+class Arrival:
+    """Making it runs users' code and may raise, but changes nothing. `commit` does that."""
+
+    def __init__(
+        self, ledger: Ledger, answers: Mapping[int, Answer], senders: Mapping[str, Sequence[int]]
+    ) -> None:
+        """A name with one sender is the same on all the ranks that have it."""
+        self._ledger, self._observer = ledger, ledger.observer
+        self._namespace = ledger.observer.namespace
+        self._answers = answers
+        self._form = ledger.observer.form
+        self._values: dict[tuple[str, int], Any] = {}  # By name and sender.
+        self._parts: dict[tuple[str, int], dict[Path, Any]] = {}
+        self._changes: list[tuple[Any, Any]] = []  # One of the notebook's objects, and its body.
+        self._spared: set[int] = set()  # The ids of those that the ranks do not have as they are.
+        self._senders = senders
+        self._observer.epoch += 1
+        for rank in sorted({rank for ranks in senders.values() for rank in ranks}):
+            try:
+                values, parts = codec.unpack(self._answers[rank].buffers)
+                values = {name: values[name] for name in senders if rank in senders[name]}
+                self._graft(rank, values, parts, [name for name in values if not senders[name][1:]])
+            except Exception as error:  # Unpickling runs users' code.
+                names = ", ".join(f"`{name}`" for name in senders if rank in senders[name])
+                cause = f"{type(error).__name__}: {error}"
+                raise TransferError(f"{names} cannot be rebuilt here: {cause}") from error
+
+    # Which of the notebook's objects each one that came goes into
+
+    def _graft(
+        self, rank: int, values: codec.Namespace, parts: dict[str, Parts], agreed: list[str]
+    ) -> None:
+        pairs = self._pair(rank, {name: parts[name] for name in agreed})
+        found = {name: {path: part.value for path, part in parts[name].items()} for name in values}
+        if pairs:
+            values, found = self._relink(rank, values, found, pairs)
+        for name, value in values.items():
+            self._values[name, rank], self._parts[name, rank] = value, found[name]
+
+    def _pair(self, rank: int, parts: dict[str, Parts]) -> list[tuple[Part, Any]]:
+        """First by what the ranks were sent, and then a model by its shape."""
+        by_number = self._observer.table.by_number
+        pairs: dict[int, tuple[Part, Any]] = {}
+        used: set[int] = set()
+
+        def pair(part: Part, old: Any) -> None:
+            if id(part.value) not in pairs and id(old) not in used and self._fits(old, part.value):
+                pairs[id(part.value)] = part, old
+                used.add(id(old))
+
+        for found in parts.values():
+            for part in found.values():
+                for node in filter(None, map(by_number.get, part.numbers)):
+                    pair(part, node.get())
+        roots = {name: found[()].value for name, found in parts.items() if () in found}
+        for name in sorted(roots, key=lambda name: not kinds.is_module(roots[name])):
+            twin = pairs.get(id(roots[name]))
+            old = twin[1] if twin else self._namespace.get(name)
+            if _is_training_state(old) and (twin or not self._is_held_elsewhere(old, rank)):
+                olds = fetching.parts(old, self._form)
+                news = {path: part.value for path, part in parts[name].items()}
+                if type(old) is type(roots[name]) and _shapes(olds) == _shapes(news):
+                    named = self._settings(list(olds.values()))
+                    for path in (path for path in olds if path in news):
+                        if id(olds[path]) not in named and self._form(olds[path]) is not Form.CODE:
+                            pair(parts[name][path], olds[path])
+        return list(pairs.values())
+
+    def _fits(self, old: Any, new: Any) -> bool:
+        """Whether `old` can become as `new` is, or already is."""
+        form = self._form(new)
+        if type(old) is not type(new) or (isinstance(new, type) and old is not new):
+            return False
+        if kinds.is_tensor(old):
+            is_plain = not (old.is_meta or old.is_inference() or old.is_sparse)
+            return is_plain and old.is_leaf and 0 not in old.stride()
+        if kinds.is_ndarray(old):
+            return bool(old.flags.writeable and (old.shape, old.dtype) == (new.shape, new.dtype))
+        if form is not Form.OPAQUE or _changes_in_place(old):
+            return True
+        return fingerprint(old, self._namespace) == fingerprint(new, self._namespace)
+
+    def _is_held_elsewhere(self, value: Any, rank: int) -> bool:
+        """Whether the rank has a copy of it in another name, and so keeps the two apart."""
+        node, account = self._observer.table.by_id.get(id(value)), self._ledger.accounts[rank]
+        others = account.taken.keys() - account.assigned.keys() - self._senders.keys()
+        looks = (look_for(self._observer.current(name), rank) for name in others)
+        return node is not None and any(look and node.number in look.own for look in looks)
+
+    def _settings(self, values: list[Any]) -> set[int]:
+        """The ids of the settings among these: what has a name and no weights, and its parts."""
+        named = {id(v) for name, v in list(self._namespace.items()) if name not in self._senders}
+        found = [v for v in values if id(v) in named and not kinds.holds_weights(v)]
+        found = [value for value in found if not kinds.is_tensor(value)]
+        return {id(part) for one in found for part in fetching.parts(one, self._form).values()}
+
+    def _relink(
+        self,
+        rank: int,
+        values: codec.Namespace,
+        found: dict[str, dict[Path, Any]],
+        pairs: list[tuple[Part, Any]],
+    ) -> tuple[codec.Namespace, dict[str, dict[Path, Any]]]:
+        """The values again, made of the notebook's objects. Tensors are not copied for it."""
+        self._spare_edited_settings(rank, [old for _, old in pairs])
+        known = {id(part.value): Entry(n, Form.VALUE, 0) for n, (part, _) in enumerate(pairs)}
+        writer = Writer(self._namespace, known, lambda _: True)
+        handles = {n: {k: definitions.handle_of(v) for k, v in found[n].items()} for n in found}
+        writer.write_values({"values": values, "parts": handles})
+        for number, (part, old) in enumerate(pairs):
+            form = self._form(old)
+            stays = part.body is None if isinstance(old, type) else False
+            stays = stays or (form is Form.OPAQUE and not _changes_in_place(old))
+            if not stays and id(old) not in self._spared:
+                body = part.body if isinstance(old, type) else body_of(part.value, form)
+                writer.write_change(Change(number, 0, {}, body))
+        reader = Reader(writer.finish(), lambda number: pairs[number][1])
+        loaded = dict(reader.values())
+        self._changes += [(pairs[change.number][1], change.body) for change in reader.changes()]
+        return loaded["values"], loaded["parts"]
+
+    def _spare_edited_settings(self, rank: int, olds: list[Any]) -> None:
+        """Fetching a model must not undo an edit to the settings that it holds."""
+        nodes = self._nodes(self._settings(olds))
+        self._observer.refresh(Group(nodes))
+        versions = self._ledger.accounts[rank].versions
+        self._spared |= {n.id for n in nodes if n.version > versions.get(n.number, n.version)}
+
+    def _nodes(self, ids: Any) -> list[Node]:
+        return list(filter(None, map(self._observer.table.by_id.get, ids)))
+
+    # Committing
+
+    def commit(self, token: str) -> None:
+        observer = self._observer
+        for old, body in self._changes:
+            objects.overwrite(old, self._form(old), body)
+        for node in self._nodes(id(old) for old, _ in self._changes):
+            node.digest = b""  # So that this does not count as the notebook's change.
+        observer.epoch += 1
+        for name, senders in self._senders.items():
+            items = [self._values[name, rank] for rank in senders]
+            self._namespace[name] = PerRank(items, senders) if senders[1:] else items[0]
+            ranks = [rank for rank, answer in self._answers.items() if name in answer.linked]
+            binding = self._ledger.take_fetched(name, ranks)
+            for rank in ranks:
+                if look := look_for(binding, rank):
+                    parts = self._parts[name, rank if senders[1:] else senders[0]]
+                    numbers, is_work = (
+                        self._numbers(parts, rank),
+                        name in self._answers[rank].worked,
+                    )
+                    told = Fetched(
+                        token, observer.stamp, name, look.key, look.own, numbers, is_work
+                    )
+                    self._ledger.accounts[rank].fetched(told, look.group)
+
+    def _numbers(self, parts: dict[Path, Any], rank: int) -> dict[Path, tuple[int, int]]:
+        has, by_id = self._ledger.accounts[rank].versions, self._observer.table.by_id
+        nodes = {path: by_id.get(id(v)) for path, v in parts.items() if id(v) not in self._spared}
+        return {
+            path: (node.number, node.version)
+            for path, node in nodes.items()
+            if node and not (path[-1:] == ("__class__",) and node.number in has)
+        }
+
+
+def _is_training_state(value: Any) -> bool:
+    return kinds.is_module(value) or kinds.is_optimizer(value) or kinds.is_scheduler(value)
+
+
+def _changes_in_place(value: Any) -> bool:
+    """For one with its own way of pickling. A library's may have state that is out of reach."""
+    is_container = isinstance(value, (dict, list, set))
+    return _is_training_state(value) or is_container or scopes.is_users_class(type(value))
+
+
+def _shapes(parts: dict[Path, Any]) -> dict[Path, Any]:
+    real = {path: p for path, p in parts.items() if kinds.is_parameter(p)}
+    return {path: "Uninitialized" in type(p).__name__ or p.shape for path, p in real.items()}

@@ -1,0 +1,136 @@
+"""What crosses in a fetch, and the decisions that the ranks and the notebook must make alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from nbdist.devices.selection import name_ranks
+from nbdist.values import kinds
+from nbdist.wire import objects
+from nbdist.wire.objects import ATOMS, Form
+from nbdist.wire.offers import Path
+
+_PARTS = 50_000
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One rank's value of a name."""
+
+    digest: bytes = b""  # Of all but its shards.
+    shards: bytes = b""
+    layout: tuple[Any, ...] = ()  # The shapes of the sharded tensors, as they are gathered.
+    peers: frozenset[int] = frozenset()  # The ranks that have the shards.
+    problem: str = ""
+
+
+Summaries = dict[int, dict[str, Summary]]
+
+
+class Part(NamedTuple):
+    """A mutable object in a fetched value."""
+
+    value: Any
+    numbers: tuple[int, ...]  # Of the notebook's objects that it is the twin of.
+    body: Any = None  # A class's attributes, which a pickle leaves out where the class is known.
+
+
+@dataclass(frozen=True)
+class Answer:
+    summaries: dict[str, Summary]
+    buffers: Sequence[Any] = ()  # A pickle of two dicts by name: values, and their parts by path.
+    linked: frozenset[str] = frozenset()  # Its globals, as against a running function's locals.
+    worked: frozenset[str] = frozenset()
+    in_a_job: bool = False
+    known: Sequence[str] = field(default_factory=tuple)  # All its names, if it lacks one.
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A row of `%nbdist who`, for one rank."""
+
+    name: str
+    kind: str
+    size: str
+    device: str
+    stamp: int  # The notebook's assignments up to this one are old news to it.
+    changed: bool  # Since the notebook sent it or fetched it.
+    disputed: bool
+    digest: bytes | None  # For a value that is small enough to compare.
+
+
+def owners(summaries: Summaries, name: str, ranks: Iterable[int]) -> list[int]:
+    return [rank for rank in ranks if name in summaries.get(rank, ())]
+
+
+def senders(summaries: Summaries, name: str, ranks: Iterable[int]) -> list[int]:
+    """One rank if all that have the name agree, or else each of them."""
+
+    def identity(rank: int) -> tuple[bytes, ...]:
+        own = summaries[rank][name]
+        return own.digest, *(summaries[peer][name].shards for peer in sorted(own.peers))
+
+    have = owners(summaries, name, ranks)
+    return have[:1] if len(set(map(identity, have))) == 1 else have
+
+
+def obstacle(summaries: Summaries, names: Iterable[str]) -> str:
+    """Why these cannot be fetched. Unequal collectives could end the ranks, so this comes first."""
+    for name in names:
+        found = {rank: summaries[rank][name] for rank in owners(summaries, name, summaries)}
+        for own in found.values():
+            if own.problem:
+                return own.problem
+            if missing := own.peers - found.keys():
+                return f"`{name}` is sharded, and the part on {name_ranks(sorted(missing))} is lost"
+            if any(found[peer].layout != own.layout for peer in own.peers):
+                return f"the shards of `{name}` do not fit together; fetch its parts one by one"
+    return ""
+
+
+def same(value: Any) -> Any:
+    """Lets one object be pickled as another."""
+    return value
+
+
+def parts(
+    value: Any,
+    form_of: Callable[[Any], Form],
+    real: Callable[[Any], Any] = same,
+    shown: Callable[[Any], Any] = same,
+) -> dict[Path, Any]:
+    """The mutable objects in a value, each by the first way to it. Equal values have equal ways."""
+    found: dict[Path, Any] = {}
+    seen: set[int] = set()
+    queue: list[tuple[Path, Any]] = [((), value)]
+    for path, held in queue:
+        if id(part := real(held)) in seen:
+            continue
+        seen.add(id(part))
+        if (form := form_of(part)) is not Form.VALUE:
+            found[path] = part
+        if len(queue) < _PARTS and path[-1:] != ("__class__",):
+            inside = _inside(shown(part), form)
+            queue += [((*path, key), item) for key, item in inside if type(item) not in ATOMS]
+    return found
+
+
+def _inside(value: Any, form: Form) -> Iterable[tuple[Any, Any]]:
+    if form is Form.OPAQUE and (kinds.is_module(value) or kinds.is_optimizer(value)):
+        state = getattr(value, "__getstate__", lambda: vars(value))()
+        kept = state if type(state) is dict else {}
+        return [(key, item) for key, item in vars(value).items() if kept.get(key) is item]
+    if form is Form.VALUE and isinstance(value, tuple):
+        return enumerate(value)
+    if form not in (Form.ITEMS, Form.KEYED, Form.CODE) or type(value) is set:
+        return ()
+    if type(contents := objects.contents(value)) is list:
+        return enumerate(contents)
+    keyed = [
+        (key if type(key) in ATOMS else (index,), item)
+        for index, (key, item) in enumerate(contents.items())
+    ]
+    return [*keyed, *enumerate(value.__closure__ or () if type(value) is FunctionType else ())]
