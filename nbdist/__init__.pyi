@@ -23,6 +23,8 @@ from .spmd.group import barrier as barrier
 from .spmd.hooks import ModelWithHooks as ModelWithHooks
 from .spmd.logs import log as log
 from .spmd.resync import resync as resync
+from .spmd.snapshots import rollback as rollback
+from .spmd.snapshots import snapshot as snapshot
 from .spmd.steps import pause_point as pause_point
 from .spmd.where import get_array_module as get_array_module
 from .spmd.where import get_device as get_device

@@ -19,7 +19,8 @@ DeadlockError DevicePool Job ModelWithHooks NbdistError Parallel ParallelExecuto
 RankDiedError RankError all_gather all_reduce assert_only_global_rank_zero
 assert_only_local_rank_zero barrier barrier_on_entry broadcast current_pool get_array_module
 get_device get_local_rank get_rank get_world_size global_rank_zero_only local_rank_zero_only log
-log_on_entry log_runtime new_thread pause_point resync string_list_all_gather
+log_on_entry log_runtime new_thread pause_point resync rollback snapshot
+string_list_all_gather
 """
 
 

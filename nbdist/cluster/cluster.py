@@ -251,7 +251,8 @@ class Cluster:
         if self.broken:
             return
         advice = (
-            "The ranks' variables are gone; start again with %nbdist restart or a new DevicePool"
+            "The ranks' variables are gone, and any snapshots; start again with %nbdist restart "
+            "or a new DevicePool"
         )
         self._shut(f"{why}. {advice}\n{details}".strip())
         asyncio.get_running_loop().run_in_executor(None, self._end_processes)

@@ -13,6 +13,7 @@ import zmq
 from nbdist.errors import NbdistError
 from nbdist.wire import messages as m
 from nbdist.wire import sockets
+from nbdist.wire.catalog import SyncCatalog
 from nbdist.wire.launch import MAGIC, OWNER
 from nbdist.wire.memory import TakeCensus
 from nbdist.wire.traces import ReadClock, RecordsJob, TakeTrace
@@ -22,7 +23,7 @@ _SIDE_THREAD = (
     *(m.Probe, m.Pulse, m.Weigh, m.ListNames, m.FreeCache, m.Interrupt, m.Abort, m.Answer),
     m.Hold,
     *(m.Fetch, m.Piece, m.Release, m.Spawn, m.Kill, m.Sample, m.Knock),
-    *(TakeCensus, ReadClock, RecordsJob, TakeTrace),
+    *(TakeCensus, ReadClock, RecordsJob, TakeTrace, SyncCatalog),
 )
 
 

@@ -32,6 +32,7 @@ from nbdist.engine.names.receiver import Receiver
 from nbdist.engine.progress import Progress
 from nbdist.engine.prompts import Prompts
 from nbdist.engine.runner import Runner
+from nbdist.engine.snapshots.service import Service
 from nbdist.engine.solo.switch import Switch
 from nbdist.engine.steering.hold import Hold
 from nbdist.engine.tracing.tracer import Tracer
@@ -100,6 +101,8 @@ class Rank:
         )
         self._hold.boundaries.listeners.append(self._tracer.step)
         tasks.tracer = self._tracer
+        self._snapshots = Service(spec, shell, self.uplink, self._interrupts, self._hold)
+        context.current.snapshots = self._snapshots
         self._side_is_bound = False
         arrays.land_on_rank()
         gpus = [gpu.uuid for gpu in seen_by_rank(spec.devices, spec.local_rank)]
@@ -145,10 +148,15 @@ class Rank:
                 return self._groups.open_store()
             case m.Join(store, layout):
                 return self._groups.join(store, layout)
-            case m.Leave():
+            case m.Leave(after_a_death):
                 self._guard.abort(self._groups.abort)
                 self._guard.recover()
-                return self._groups.leave()
+                layout = self._groups.leave()
+                if after_a_death:
+                    self._snapshots.survey()
+                return layout
+            case m.Rescue(replaced):
+                return m.Rescued(self._snapshots.rescue(replaced), self._groups.traffic())
             case m.Settle(resets):
                 notes, accumulations = replicas.reset_models(self._variables(), every=resets)
                 notes += self._groups.take_notes(self._variables())
@@ -219,6 +227,7 @@ class Rank:
         return identity
 
     def _run(self, request: m.Run) -> m.Done:
+        self._snapshots.forget_survey()
         if not request.is_look:
             self._note(self._modules.follow_edits(request.autoreload))
         self._note(self._names.begin(request))

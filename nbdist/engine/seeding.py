@@ -21,7 +21,7 @@ def by_item(seed: int | None) -> Iterator[Callable[[int], None]]:
         return
     import numpy
 
-    generators = _generators()
+    generators = torch_generators()
     cupy = _cupy()
     base = int(numpy.random.SeedSequence(seed).generate_state(1, numpy.uint64)[0])
 
@@ -48,7 +48,7 @@ def streams_kept() -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(numpy.random.set_state, numpy.random.get_state())
-        for generator in _generators():
+        for generator in torch_generators():
             restore.callback(generator.set_state, generator.get_state())
         if "cupy" in sys.modules and (cupy := _cupy()):
             # Its state cannot be read, so another generator takes its place meanwhile.
@@ -57,7 +57,7 @@ def streams_kept() -> Iterator[None]:
         yield
 
 
-def _generators() -> list[Any]:
+def torch_generators() -> list[Any]:
     import torch
 
     device = get_device()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbdist.errors import SpecError
+from nbdist.spmd import context
 from nbdist.wire.codec import main_namespace
 
 if TYPE_CHECKING:
@@ -48,6 +50,14 @@ def who() -> Any:
     from nbdist.engine.names.namespace import RankNames
 
     return variables(RankNames.current)
+
+
+def on_snapshots(verb: str, *args: Any) -> Any:
+    """A refusal is the same on all ranks, and comes back as the result."""
+    try:
+        return getattr(context.current.snapshots, verb)(*args)
+    except SpecError as refusal:
+        return SpecError(str(refusal))
 
 
 def debug() -> None:

@@ -6,10 +6,13 @@ import os
 import pickle
 import socket
 import threading
+from typing import TypeVar, cast
 
 from nbdist.engine.interrupts import Interrupts
-from nbdist.wire.messages import Event
-from nbdist.wire.sockets import HEADER
+from nbdist.wire.messages import Event, Reply, Request
+from nbdist.wire.sockets import EVENT, EVENT_IN_ORDER, HEADER, QUESTION
+
+T = TypeVar("T")
 
 
 class Uplink:
@@ -24,8 +27,17 @@ class Uplink:
         """`in_order` puts the event after what was printed before it, and before what follows."""
         if os.getpid() != self._pid:  # A forked worker would garble the rank's own messages.
             return
-        data = pickle.dumps(event, protocol=5)
+        data, kind = pickle.dumps(event, protocol=5), EVENT_IN_ORDER if in_order else EVENT
         with self._interrupts.deferred(), self._lock:
-            self._socket.sendall(HEADER.pack(len(data), in_order) + data)
+            self._socket.sendall(HEADER.pack(len(data), kind) + data)
             if in_order:
                 self._socket.recv(1)
+
+    def ask_keeper(self, request: Request[T]) -> T:
+        data = pickle.dumps(request)
+        with self._interrupts.deferred(), self._lock, self._socket.makefile("rb") as answers:
+            self._socket.sendall(HEADER.pack(len(data), QUESTION) + data)
+            reply: Reply = pickle.load(answers)
+        if reply.error:
+            raise OSError(f"the keeper failed with {reply.error.strip().splitlines()[-1]}")
+        return cast(T, reply.value)

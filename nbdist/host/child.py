@@ -13,17 +13,18 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Collection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nbdist.host.preparation import own_address
 from nbdist.wire.launch import RUNNING_ITEM, HostSpec, RankSpec
-from nbdist.wire.messages import Died, Logs, Printed
-from nbdist.wire.sockets import HEADER
+from nbdist.wire.messages import Died, Logs, Printed, Reply, Request
+from nbdist.wire.sockets import EVENT_IN_ORDER, HEADER, QUESTION
 
 # Forking a keeper that has imported torch starts a rank in milliseconds. Only Linux allows it.
 FORKS = sys.platform == "linux"
 _PIPE_BYTES = 1 << 20
 _TAIL_CHARACTERS = 4000
+_TELL_SECONDS = 3
 
 
 def open_descriptors() -> set[int]:
@@ -35,9 +36,15 @@ class Child:
     """Starts the rank, and hands each event of it to `relay` in the order it happened."""
 
     def __init__(
-        self, host: HostSpec, spec: RankSpec, keep: Collection[int], relay: Callable[[bytes], None]
+        self,
+        host: HostSpec,
+        spec: RankSpec,
+        keep: Collection[int],
+        relay: Callable[[bytes], None],
+        answer: Callable[[Request[Any]], Reply],
     ) -> None:
         self._relay = relay
+        self._answer = answer
         self._tail = ""
         self._unread = bytearray()
         self.events, theirs = socket.socketpair()
@@ -97,17 +104,27 @@ class Child:
 
     def _relay_complete_events(self) -> None:
         while len(self._unread) >= HEADER.size:
-            size, awaited = HEADER.unpack_from(self._unread)
+            size, kind = HEADER.unpack_from(self._unread)
             end = HEADER.size + size
             if len(self._unread) < end:
                 return
-            if awaited:
-                self.relay_output()
-            self._relay(bytes(self._unread[HEADER.size : end]))
+            data = bytes(self._unread[HEADER.size : end])
             del self._unread[:end]
-            if awaited:
-                with contextlib.suppress(ConnectionError):
-                    self.events.send(b".")
+            if kind == QUESTION:
+                self._tell(pickle.dumps(self._answer(pickle.loads(data))))
+            elif kind == EVENT_IN_ORDER:
+                self.relay_output()
+                self._relay(data)
+                self._tell(b".")
+            else:
+                self._relay(data)
+
+    def _tell(self, data: bytes) -> None:
+        """The rank is reading, unless it has died or been paused."""
+        self.events.settimeout(_TELL_SECONDS)
+        with contextlib.suppress(OSError):
+            self.events.sendall(data)
+        self.events.setblocking(False)
 
     def end(self) -> None:
         """Ask the rank to end as a script does."""

@@ -21,6 +21,7 @@ import tempfile
 import time
 import traceback
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -30,8 +31,10 @@ from nbdist.devices.readings import Sampler
 from nbdist.host.beacon import Beacon, knock
 from nbdist.host.child import Child, open_descriptors
 from nbdist.host.preparation import check_way_back, no_way_back, own_address, prepare
+from nbdist.host.vault import Vault
 from nbdist.wire import messages as m
 from nbdist.wire import sockets
+from nbdist.wire.catalog import OpenPart, SyncCatalog
 from nbdist.wire.launch import (
     END_SECONDS,
     MAGIC,
@@ -65,6 +68,7 @@ class Keeper:
         self._ranks: dict[int, RankSpec] = {}
         self._hung_up: set[Child] = set()
         self._segments: dict[str, Segment] = {}
+        self._vault = Vault()
         self._sampler = Sampler()
         self._heard = self._is_ending = False
         self._wakeup, wake = os.pipe()
@@ -149,12 +153,15 @@ class Keeper:
 
     def _answer(self, ask: int, request: m.Request[Any]) -> None:
         self._heard = True
-        try:
-            reply = m.Reply(ask, self._handle(request))
-        except Exception:
-            reply = m.Reply(ask, error=traceback.format_exc())
+        reply = self._reply(request, ask)
         if ask:
             self._send(sockets.KEEPER, pickle.dumps(reply))
+
+    def _reply(self, request: m.Request[Any], ask: int = 0) -> m.Reply:
+        try:
+            return m.Reply(ask, self._handle(request))
+        except Exception:
+            return m.Reply(ask, error=traceback.format_exc())
 
     def _handle(self, request: m.Request[Any]) -> Any:
         match request:
@@ -168,6 +175,8 @@ class Keeper:
                 return {r: self._sampler.read(spec.device, pids.get(r)) for r, spec in ranks}
             case m.Knock(beacons):
                 return knock(beacons)
+            case SyncCatalog() | OpenPart():
+                return self._vault.handle(request)
             case m.Piece():
                 return self._store(request)
             case m.Release(segments):
@@ -178,8 +187,8 @@ class Keeper:
     def _spawn(self, spec: RankSpec) -> int:
         self._sampler.close()  # NCCL uses NVML, whose state does not survive a fork.
         _keep_folder(self._spec)
-        source = str(spec.rank).encode()
-        child = Child(self._spec, spec, self._inherited, lambda event: self._send(source, event))
+        relay = partial(self._send, str(spec.rank).encode())
+        child = Child(self._spec, spec, self._inherited, relay, self._reply)
         self._children[spec.rank], self._ranks[spec.rank] = child, spec
         return child.pid
 

@@ -169,6 +169,26 @@ def fetch_parser() -> Parser:
 
 
 FETCH = fetch_parser()
+
+
+def snapshot_parser(prog: str) -> Parser:
+    parser = Parser(prog)
+    parser.add_argument("name", nargs="?")
+    parser.add_argument("variables", nargs="*")
+    parser.add_argument("--only", nargs="+", action="extend", default=[])
+    return parser
+
+
+def snapshots_parser() -> Parser:
+    parser = Parser("%nbdist snapshots")
+    parser.add_argument("--drop", nargs="+", action="extend", default=[])
+    parser.add_argument("--drop-all", action="store_true")
+    return parser
+
+
+SNAPSHOT = snapshot_parser("%nbdist snapshot")
+ROLLBACK = snapshot_parser("%nbdist rollback")
+SNAPSHOTS = snapshots_parser()
 CELL = cell_parser()
 START = start_parser()
 

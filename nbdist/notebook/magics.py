@@ -112,6 +112,9 @@ class Commands:
             %nbdist fetch NAMES     bring these from the ranks, a model whole and unwrapped
                                     --ranks SPEC takes those ranks' values; also --timeout TIME
             %nbdist who             the ranks' names, and how the notebook's compare
+            %nbdist snapshot [NAME] save the training state in memory; --only model,step
+            %nbdist rollback [NAME] restore it in place, by default the latest; --only model
+            %nbdist snapshots       list them; --drop NAME, --drop-all
             %nbdist status          a plain table of the ranks
             %nbdist stacks          where each rank is now
             %nbdist memory          what holds each rank's memory, by variable
@@ -185,6 +188,21 @@ class Commands:
         from nbdist.notebook.reports import who
 
         print(who(self._session.require()))
+
+    def snapshot(self, *words: str) -> None:
+        from nbdist.notebook.snapshots import take
+
+        take(self._session.require(), list(words))
+
+    def rollback(self, *words: str) -> None:
+        from nbdist.notebook.snapshots import roll_back
+
+        roll_back(self._session.require(), list(words))
+
+    def snapshots(self, *words: str) -> None:
+        from nbdist.notebook.snapshots import manage
+
+        manage(self._session.require(), list(words))
 
     def status(self) -> None:
         from nbdist.notebook.reports import status

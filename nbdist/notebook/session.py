@@ -49,12 +49,19 @@ class Session:
     def restart(self) -> DevicePool:
         if self.last_pool is None:
             raise SpecError("there is no pool to restart; start one with %nbdist start")
+        self._tell_of_snapshots()
         self.last_pool._restart()
         return self.last_pool
 
     def stop(self) -> None:
         if pool := current_pool():
+            self._tell_of_snapshots()
             pool.close()
+
+    def _tell_of_snapshots(self) -> None:
+        if (pool := current_pool()) and (records := pool._control.catalog().records):
+            names = ", ".join(record.name for record in records)
+            print(f"nbdist: the pool's snapshots end with it: {names}", file=sys.stderr)
 
     def nothing_ran_since_last_cell(self) -> bool:
         """Call it as a pool cell is planned. True if it is a cell of its own that follows one."""

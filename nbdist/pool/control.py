@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, cast
 
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.polling import Poller
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
+from nbdist.engine import tasks
+from nbdist.errors import SpecError
 from nbdist.pool import memory, traces
 from nbdist.supervisor.call import Call
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Cause
 from nbdist.supervisor.state import Phase, Status
 from nbdist.supervisor.supervisor import Supervisor
+from nbdist.values.per_rank import PerRank
 from nbdist.wire import messages as m
+from nbdist.wire.catalog import Catalog, Report, SyncCatalog, newest
 from nbdist.wire.memory import Census, TakeCensus
 from nbdist.wire.traces import RankTrace, RecordsJob, TakeTrace
 from nbdist.wire.traffic import Snapshot
@@ -56,7 +61,10 @@ class PoolStatus:
 class Control:
     """Any thread may use it. The coroutines are for the IO loop, and wait for no main thread."""
 
-    def __init__(self, cluster: Cluster, supervisor: Supervisor) -> None:
+    def __init__(
+        self, cluster: Cluster, supervisor: Supervisor, run_now: Callable[..., PerRank[Any]]
+    ) -> None:
+        self._run_now = run_now
         self.last_failed: list[int] = []  # Ranks that hold a failure's frames, the cause first.
         self._cluster = cluster
         self._supervisor = supervisor
@@ -104,6 +112,28 @@ class Control:
         stopping = loop.schedule(self._supervisor.stop_and_wait(None, Cause.COMMAND))
         if wait:
             stopping.result()
+
+    def take_snapshot(self, name: str | None = None, only: str | None = None) -> Report:
+        """During a job, at its next step boundary. A refusal is a SpecError."""
+        return cast(Report, self._on_snapshots("take", name, only))
+
+    def roll_back(self, name: str | None = None, only: str | None = None) -> Report:
+        return cast(Report, self._on_snapshots("roll_back", name, only))
+
+    def drop_snapshots(self, names: list[str] | None) -> list[str]:
+        """None drops all."""
+        return list(self._on_snapshots("drop", names))
+
+    def _on_snapshots(self, verb: str, *args: Any) -> Any:
+        answer = self._run_now(tasks.on_snapshots, verb, *args)[0]
+        if isinstance(answer, SpecError):
+            raise answer
+        return answer
+
+    def catalog(self) -> Catalog:
+        """The pool's snapshots. The keepers know, so it waits for no rank."""
+        asking = self._poller.keepers(SyncCatalog(), _STACKS_SECONDS)
+        return newest(loop.schedule(asking).result().values())
 
     def free_cache(self) -> None:
         loop.soon(self._cluster.tell_living, m.FreeCache())

@@ -47,7 +47,7 @@ class Dispatcher:
         self.supervisor = Supervisor(
             cluster, self.names.rank_lost, sees_whole_group=sees_whole_group
         )
-        self.control = Control(cluster, self.supervisor)
+        self.control = Control(cluster, self.supervisor, self._run_now)
         self._cluster = cluster
         self._jobs: set[int] = set()  # The calls that a look may find ahead of it.
 
@@ -198,6 +198,10 @@ class Dispatcher:
             return self.result(call, self.start_and_wait(call))
         finally:
             call.console.close()
+
+    def _run_now(self, function: Callable[..., Any], *args: Any) -> PerRank[Any]:
+        ranks = range(len(self._cluster.members))
+        return self.run(self.function_call(ranks, function, args, now=True))
 
     def submit(
         self,

@@ -25,6 +25,7 @@ class _Context:
     record: Callable[[Any, dict[str, Any]], None] | None = None
     gpus: Sequence[str | None] = ()  # The UUIDs of those that the rank sees, in CUDA's order.
     alone: Place | None = None  # Set in a world of one, where torch no longer knows it.
+    snapshots: Any = None  # The engine's service for them.
     pause_point: Callable[[FrameType], None] | None = None
 
 

@@ -44,10 +44,11 @@ def require_same(problem: str, descriptions: Sequence[str]) -> None:
             )
 
 
-def exchange(call: str, value: Any) -> list[Any]:
+def exchange(call: str, value: Any, *, on_host: bool = False) -> list[Any]:
     """Every rank's `value` in rank order, this rank's uncopied. All must be in the same `call`.
 
     A GPU's tensors and arrays arrive on the receiver's own device, wherever they are nested.
+    `on_host` keeps the pickles off the GPU, which a pool's groups allow.
     """
     if not has_peers(call):
         return [value]
@@ -55,7 +56,8 @@ def exchange(call: str, value: Any) -> list[Any]:
     packer = _Packer()
     payload = packer.pack(value)
     layouts = [(tuple(tensor.shape), tensor.dtype) for tensor in packer.large]
-    messages = _gather_bytes(pickle.dumps((call, packer.failure, layouts, payload)))
+    message = pickle.dumps((call, packer.failure, layouts, payload))
+    messages = _gather_bytes(message, _HOST if on_host else transport_device())
     calls, failures, all_layouts, payloads = zip(*map(pickle.loads, messages), strict=True)
 
     require_same("The ranks are in different collectives", [f"called {call}" for call in calls])
@@ -103,8 +105,7 @@ def _to_host(data: torch.Tensor) -> bytes:
     return data.cpu().numpy().tobytes()
 
 
-def _gather_bytes(message: bytes) -> list[bytes]:
-    device = transport_device()
+def _gather_bytes(message: bytes, device: torch.device) -> list[bytes]:
     framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
     opening = _from_host(framed[:_OPENING_BYTES].ljust(_OPENING_BYTES), device)
     openings = [torch.empty_like(opening) for _ in range(get_world_size())]

@@ -27,6 +27,7 @@ class Outcome:
     timed_out: bool = False
     killed: frozenset[int] = frozenset()
     busy: frozenset[int] = frozenset()  # Ranks that have not stopped yet.
+    way_back: str = ""  # After a death, to the training state.
 
 
 # A call's life

@@ -36,7 +36,6 @@ class Machine:
         self._holds = Holds(self.state)
         self._watch = Watch(self.state, self._holds)
         self._stops = Stops(self.state, self._watch, self.repair, self._holds)
-        self._unreported: dict[int, m.Died] = {}  # Deaths that no call has raised yet.
 
     def handle(self, event: on.Event) -> list[do.Action]:
         state = self.state
@@ -215,10 +214,10 @@ class Machine:
         state = self.state
         call.deaths = {rank: death for rank in ranks if (death := state.ranks[rank].death)}
         call.vacant = frozenset(call.deaths)
-        if self._unreported and call.order.deaths == state.deaths:
+        if state.unreported and call.order.deaths == state.deaths:
             if not state.host_is_lost:  # Then the user is saving what is left.
-                call.deaths |= self._unreported
-            self._unreported = {}
+                call.deaths |= state.unreported
+            state.unreported = {}
         if not call.deaths and call.order.deaths != state.deaths:
             noun = call.order.noun
             call.error = Dropped(f"a rank died while this {noun} was queued, so it was not run")
@@ -343,7 +342,7 @@ class Machine:
             state.aside.error = RankDiedError(text, [number])
         if is_news:
             for deaths in [call.deaths for call in calls if not call.released] or [
-                self._unreported
+                state.unreported
             ]:
                 deaths[number] = death
         self._watch.look_soon()

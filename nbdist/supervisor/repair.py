@@ -7,6 +7,7 @@ spoils the attempt, and the next one starts from the top. No rank that lives is 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,6 @@ _ERRORS = 3  # Attempts in a row that may fail with no death to explain it.
 _PULSE_SECONDS = 0.5
 _TELL_SECONDS = 2.0
 _OVERDUE_SECONDS = 30.0  # For a step, on a rank whose side thread still answers.
-_JOIN_SECONDS = 120.0  # NCCL can take a minute to connect many hosts.
 
 
 class Step(enum.Enum):
@@ -34,8 +34,14 @@ class Step(enum.Enum):
     SPAWN = "starting new ranks"
     OPEN_STORE = "opening a store"
     JOIN = "joining the new process groups"
+    RESCUE = "saving the survivors' training state"
     SETTLE = "checking the models"
     GIVE_UP = "closing the process groups"
+
+
+# In these steps each rank waits for the others, so only an abort ends a failed one. NCCL can take
+# a minute to connect many hosts.
+_JOINT_SECONDS = {Step.JOIN: 120.0, Step.RESCUE: 900.0}
 
 
 class Repair:
@@ -52,6 +58,7 @@ class Repair:
         self._layout = m.Layout()
         self._apart = False  # The ranks have left the groups of `_layout`, and not all are back.
         self._ruined: set[int] = set()
+        self._replaced: set[int] = set()  # Since the last rescue.
         self._named: set[int] = set()  # Stalled ranks that the user has been told of.
         self._failure = ""  # Why the last repair failed.
 
@@ -82,8 +89,10 @@ class Repair:
         if had_started:  # Otherwise its spawn answers, and says why.
             state.owed = {ask: owed for ask, owed in state.owed.items() if owed[0] != number}
             self._errors = 0
-            if self.is_under_way and self._step in (Step.OPEN_STORE, Step.JOIN):
+            if self.is_under_way and self._step in (Step.OPEN_STORE, *_JOINT_SECONDS):
                 self._spoil(f"rank {number} died")
+            self._replaced.add(number)
+            state.way_back = ""
             self._try_again()
         self._ruined.discard(number)
         self._review()
@@ -97,6 +106,8 @@ class Repair:
             rank.status, rank.death = Status.IDLE, None
         elif isinstance(request, m.Join):
             rank.traffic = fresh_traffic(len(state.ranks), request.layout.group_count)
+        elif isinstance(answer.value, m.Rescued):
+            rank.traffic = answer.value.traffic
         if request != m.Abort():
             if answer.error:
                 self._fail(answer.rank, answer.error)
@@ -124,7 +135,7 @@ class Repair:
             self._free_joiners()
 
     def _free_joiners(self) -> None:
-        if any(isinstance(request, m.Join) for _, request in self._state.owed.values()):
+        if any(isinstance(request, (m.Join, m.Rescue)) for _, request in self._state.owed.values()):
             self._state.abort_groups()
 
     def _try_again(self) -> None:
@@ -142,8 +153,8 @@ class Repair:
             state.probe(m.Pulse())
         if self._spoiled:  # An abort does nothing to a join that has yet to start.
             self._free_joiners()
-        elif self._step is Step.JOIN and state.now - self._since > _JOIN_SECONDS:
-            self._spoil(f"the ranks did not connect within {_JOIN_SECONDS:.0f} s")
+        elif state.now - self._since > (limit := _JOINT_SECONDS.get(self._step, math.inf)):
+            self._spoil(f"the ranks had not finished {self._step.value} after {limit:.0f} s")
         self._review()
         if state.now - self._began > _TELL_SECONDS:
             for call in [*state.active, *state.queue]:
@@ -161,7 +172,7 @@ class Repair:
         if not self.is_under_way:
             return
         awaited = self._awaited()
-        joining = self._step is Step.JOIN and bool(awaited)  # Then each waits for any other.
+        joining = self._step in _JOINT_SECONDS and bool(awaited)
         self.stalled = state.silent() if joining else state.silent() & awaited
         how = "does not answer (it may be paused, or stuck in native code)"
         overdue = state.now - self._since > _OVERDUE_SECONDS and (self._spoiled or not joining)
@@ -235,6 +246,8 @@ class Repair:
             self._finish(Health.DEGRADED)
         elif self._spoiled:
             self._errors += 1
+            if done is Step.RESCUE and self._errors > 1:  # It must not cost the groups.
+                self._show_way_back(f"The training state was not saved: {self._spoiled}.")
             self._start_over(self._spoiled)
         elif done is Step.KILL and max(self.damage, state.damage) is not Damage.GROUPS:
             self._settle()
@@ -248,11 +261,18 @@ class Repair:
             self.count += 1
             self.damage, state.damage = Damage.GROUPS, Damage.NONE
             self._enter(Step.LEAVE)
-            state.ask(living, m.Leave())
+            state.ask(living, m.Leave(bool(self._replaced)))
         elif done is Step.SETTLE:
             self._report(answers)
+        elif done is Step.JOIN and self._replaced:
+            self._apart = False
+            self._enter(Step.RESCUE)
+            state.ask(living, m.Rescue(frozenset(self._replaced)))
         elif done is Step.JOIN:
             self._apart = False
+            self._settle()
+        elif done is Step.RESCUE:
+            self._show_way_back(answers[0].way_back)
             self._settle()
         elif done is Step.LIST_TOUCHED:
             self._enter(Step.SPAWN)
@@ -270,6 +290,14 @@ class Repair:
         else:
             self._enter(Step.OPEN_STORE)
             state.ask([0], m.OpenStore())
+
+    def _show_way_back(self, text: str) -> None:
+        """In the error that tells of the death, if that is yet to come."""
+        state, self._replaced = self._state, set()
+        if state.unreported or any(call.deaths and not call.released for call in state.calls):
+            state.way_back = text
+        elif text:
+            state.note(text)
 
     def _remember(self, layouts: Mapping[int, m.Layout]) -> None:
         # A rank that never finished joining reports nothing, and has no say.

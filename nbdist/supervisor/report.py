@@ -50,6 +50,7 @@ def error_of(call: Outcome) -> BaseException | None:
     if call.deaths:
         lines = [describe_deaths(call.deaths), describe_failures(failures)]
         lines.append(_bystanders(call, failures) if call.ranks else "Nothing was run.")
+        lines.append(call.way_back)
         return RankDiedError("\n".join(filter(None, lines)), call.deaths)
     if call.error is not None:
         return call.error
@@ -144,7 +145,7 @@ def describe_deaths(deaths: Mapping[int, Died]) -> str:
     if replaced := deaths.keys() - lost:
         lines.append(
             f"A new process takes the place of {name_ranks(replaced)}, whose variables are gone. "
-            "The other ranks keep theirs; nbdist.resync copies a model and optimizer from one."
+            "The other ranks keep theirs."
         )
     if lost:
         whys = "; ".join(dict.fromkeys(deaths[rank].last_output for rank in lost))

@@ -6,7 +6,7 @@ import enum
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbdist.supervisor import actions as do
@@ -175,6 +175,8 @@ class State:
         self.checking_links = False
         self.ranks = [RankState(fresh_traffic(size)) for _ in range(size)]
         self.deaths = 0
+        self.unreported: dict[int, m.Died] = {}  # Deaths that no call has raised yet.
+        self.way_back = ""  # To the training state from before the last death.
         self.queue: deque[CallState] = deque()
         self.active: list[CallState] = []
         self.aside: CallState | None = None  # A job whose ranks are all held at one boundary.
@@ -280,5 +282,5 @@ class State:
 
     def release(self, call: CallState) -> None:
         if not call.released:
-            self.do(do.Release(call.outcome()))
+            self.do(do.Release(replace(call.outcome(), way_back=self.way_back)))
             call.released = True

@@ -40,3 +40,10 @@ def _read(duration: float | str | timedelta) -> float:
     if isinstance(duration, str) and not _TERM.sub("", duration.lower()):
         return sum(float(count) * UNITS[unit] for count, unit in _TERM.findall(duration.lower()))
     return float(duration)
+
+
+def describe_duration(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"

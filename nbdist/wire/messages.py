@@ -107,6 +107,12 @@ class Settled:
 
 
 @dataclass(frozen=True)
+class Rescued:
+    way_back: str  # For the user. Empty if there is no training state.
+    traffic: Traffic
+
+
+@dataclass(frozen=True)
 class Holdings:
     torch_bytes: int | None
     cupy_bytes: int | None
@@ -178,6 +184,8 @@ class Ping(Request[Identity]):
 class Leave(Request[Layout]):
     """Give up the process groups, and say which there were."""
 
+    after_a_death: bool = False  # Look at the training state meanwhile, for a `Rescue`.
+
 
 @dataclass(frozen=True)
 class OpenStore(Request[Address]):
@@ -188,6 +196,13 @@ class OpenStore(Request[Address]):
 class Join(Request[None]):
     store: Address
     layout: Layout
+
+
+@dataclass(frozen=True)
+class Rescue(Request[Rescued]):
+    """All ranks together take a snapshot of the survivors' training state."""
+
+    replaced: frozenset[int]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import zmq
 
 from nbdist.wire.launch import SILENCE_SECONDS
 
-HEADER = struct.Struct("!I?")  # An event's size, and whether the rank waits until it is relayed.
+HEADER = struct.Struct("!IB")  # The size of what follows, and one of these:
+EVENT, EVENT_IN_ORDER, QUESTION = range(3)  # The last two wait: for a dot, and for an answer.
 KEEPER = b"keeper"  # Stands where a rank's number does, in a keeper's own events.
 
 

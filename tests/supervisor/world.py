@@ -322,6 +322,8 @@ class World:
                 value = frozenset()
             case m.OpenStore():
                 value = ("", next(self._stores))
+            case m.Rescue():
+                value = m.Rescued("the way back", self._traffic(process))
             case m.Settle():
                 value = m.Settled()
             case m.Join((_, store)):

@@ -76,9 +76,14 @@ class Hold:
     def go_on(self, number: int) -> None:
         self._holding &= number != self._number
 
-    def keep_random_state(self) -> None:
+    def jobs_random_state(self) -> AbstractContextManager[None]:
+        """For a snapshot or a rollback, whose generators are not a look's to borrow."""
+        effects = self._side_effects
+        return effects.jobs_random_state() if effects else contextlib.nullcontext()
+
+    def keep_buffers(self) -> None:
         if self._side_effects is not None:
-            self._side_effects.keep_random_state()
+            self._side_effects.keep_buffers()
 
     def _hold(self, frame: FrameType, stamp: int, steps: int) -> None:
         synchronize_device()

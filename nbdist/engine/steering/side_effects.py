@@ -40,7 +40,7 @@ class SideEffects:
         self._random = contextlib.ExitStack()
         self._generators: list[Any] = [value for value in held if isinstance(value, _GENERATORS)]
         with contextlib.ExitStack() as stack:
-            self.keep_random_state()
+            self._keep_random_state()
             stack.callback(lambda: self._random.close())
             self._start_in_plain_modes(stack)
             self._notice_purpose(stack)
@@ -58,9 +58,19 @@ class SideEffects:
                     _enter(stack, wrappers.undisturbed(module))
             self.undo = stack.pop_all().close
 
-    def keep_random_state(self) -> None:
-        """The job goes on from the generators' present state. A rollback sets that on purpose."""
-        self._random.pop_all()
+    @contextlib.contextmanager
+    def jobs_random_state(self) -> Iterator[None]:
+        """The generators are the job's meanwhile, and it goes on from where they are left."""
+        self._random.close()
+        try:
+            yield
+        finally:
+            self._keep_random_state()
+
+    def keep_buffers(self) -> None:
+        self._on_purpose = True
+
+    def _keep_random_state(self) -> None:
         self._random.enter_context(seeding.streams_kept())
         for generator in self._generators:
             if isinstance(generator, numpy.random.Generator):

@@ -8,11 +8,31 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
 from nbdist.engine.training.state import parameters_of, storages
 
 _schedulers: weakref.WeakValueDictionary[int, LRScheduler] = weakref.WeakValueDictionary()
+_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+
+def count_steps() -> None:
+    """Not all optimizers count their own. Compiled steps are left out."""
+
+    def count(optimizer: Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            set_steps(optimizer, steps(optimizer) + 1)
+
+    register_optimizer_step_post_hook(count)
+
+
+def steps(optimizer: Optimizer) -> int:
+    return _steps.get(optimizer, 0)
+
+
+def set_steps(optimizer: Optimizer, count: int) -> None:
+    _steps[optimizer] = count
 
 
 def watch_schedulers() -> None:
@@ -34,6 +54,7 @@ class HostState:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self._steps = steps(optimizer)
         groups = optimizer.param_groups
         self._state = dict.copy(optimizer.state)
         self._dicts = [*groups, *(entry for entry in self._state.values() if type(entry) is dict)]
@@ -61,6 +82,7 @@ class HostState:
         return not now >= {storage.data_ptr() for storage in self._storages if storage.nbytes()}
 
     def restore(self) -> None:
+        set_steps(self.optimizer, self._steps)
         held = (self.optimizer.state, *self._dicts)
         for live, copy in zip(held, (self._state, *self._copies), strict=True):
             live.clear()

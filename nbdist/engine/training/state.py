@@ -15,7 +15,7 @@ import functools
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -41,6 +41,7 @@ _WRAPPERS = {
     "AcceleratedOptimizer": "optimizer",
     "AcceleratedScheduler": "scheduler",
 }
+_TRAINERS = ("transformers.", "lightning.", "pytorch_lightning.")
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, torch.Tensor)
 _OPAQUE_PACKAGES = {"nbdist", "IPython", "ipykernel", "logging", "matplotlib", "pandas", "numpy"}
 _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
@@ -54,6 +55,7 @@ class Kind(enum.Enum):
     SCHEDULER = "scheduler"
     SCALER = "scaler"
     OTHER = "object"  # It has `state_dict` and `load_state_dict`.
+    TRAINER = "trainer"  # transformers' or Lightning's.
 
 
 class Layout(enum.Enum):
@@ -74,6 +76,8 @@ class Named:
     """Each object once, by its plainest name. A model's layers and wrappers are not listed too."""
 
     def __init__(self, met: list[Found]) -> None:
+        self.trainers = [found for found in met if found.kind is Kind.TRAINER]
+        met = [found for found in met if found.kind is not Kind.TRAINER]
         self._models = [found.value for found in met if found.kind is Kind.MODEL]
         first = {id(unwrap(found.value)): found for found in reversed(met)}
         cores = [unwrap(found.value) for found in first.values() if found.kind is Kind.MODEL]
@@ -90,11 +94,24 @@ class Named:
     def of(self, *kinds: Kind) -> list[Found]:
         return [found for found in self.found if found.kind in kinds]
 
+    def wrappers(self, model: Any) -> list[Any]:
+        """What is wrapped around a model, as far as the variables reach it. The outermost first."""
+        chains = [
+            _chain(other) for other in (model, *self._models) if unwrap(other) is unwrap(model)
+        ]
+        inwards = sorted((m for chain in chains for m in chain), key=lambda m: -len(_chain(m)))
+        return list({id(module): module for module in inwards}.values())
+
+    @functools.cached_property
+    def weights(self) -> set[int]:
+        """The ids of the models' parameters."""
+        return {id(parameter) for model in self._models for parameter in parameters_of(model)}
+
     def layout(self, value: Any) -> Layout:
         """Of a parameter, a model or an optimizer. An optimizer's state is as its parameter is."""
         if isinstance(value, torch.Tensor):
             return _placed(value) or self._wrapped.get(id(value), Layout.OWN)
-        if _is(value := unwrap(value), "ZeroRedundancyOptimizer"):
+        if is_a(value := unwrap(value), "ZeroRedundancyOptimizer"):
             return Layout.SHARDED
         layouts = set(map(self.layout, parameters_of(value)))
         if Layout.SHARDED in layouts:
@@ -111,21 +128,29 @@ class Named:
                     if name not in module.parameters_to_ignore:
                         layouts[id(parameter)] = Layout.REPLICATED
         for module in modules:  # FSDP2 shows plain tensors between a forward and a backward pass.
-            if _is(module, "FullyShardedDataParallel") or _is(module, "FSDPModule"):
+            if is_a(module, "FullyShardedDataParallel") or is_a(module, "FSDPModule"):
                 layouts.update(dict.fromkeys(map(id, parameters_of(module)), Layout.SHARDED))
         return layouts
 
 
-def named(variables: Mapping[str, Any]) -> Named:
+def named(variables: Mapping[str, Any], preferred: Container[str] = ()) -> Named:
     """Follows containers, attributes and closures. From any thread; it runs no code of users."""
-    return Named(list(_walk(dict(variables), _DEPTH)))
+    return Named(list(_walk(dict(variables), _DEPTH, preferred)))
 
 
-def _walk(variables: dict[str, Any], depth: int) -> Iterator[Found]:
-    """Public names before private ones, and then short before long."""
+def _walk(variables: dict[str, Any], depth: int, preferred: Container[str] = ()) -> Iterator[Found]:
+    """Preferred variables first, then public names before private, then short before long."""
     order, seen = itertools.count(), set()
     queue: list[tuple[int, int, int, str, str, Any, Kind | None]] = [
-        (name.startswith("_"), 0, next(order), name, name, value, None)
+        (
+            name.startswith("_") + _DEPTH * (name not in preferred),
+            0,
+            next(order),
+            name,
+            name,
+            value,
+            None,
+        )
         for name, value in variables.items()
     ]
     heapq.heapify(queue)
@@ -220,25 +245,28 @@ def _kind_of_class(kind: type) -> Kind | None:
         return Kind.SCHEDULER
     if issubclass(kind, torch.amp.GradScaler):
         return Kind.SCALER
+    if any(c.__name__ == "Trainer" and c.__module__.startswith(_TRAINERS) for c in kind.__mro__):
+        return Kind.TRAINER
     methods = (getattr(kind, name, None) for name in ("state_dict", "load_state_dict"))
     return Kind.OTHER if all(map(callable, methods)) else None
 
 
 def unwrap(value: Any) -> Any:
     """What is inside DDP, FSDP1, `torch.compile`, and accelerate's and Lightning's wrappers."""
-    while name := _wrapped_in(type(value)):
-        inner = _own(value, "_modules").get(name, vars(value).get(name))
-        if inner is None:
-            break
-        value = inner
-    return value
+    return _chain(value)[-1]
+
+
+def _chain(value: Any) -> list[Any]:
+    name = _wrapped_in(type(value))
+    inner = _own(value, "_modules").get(name, vars(value).get(name)) if name else None
+    return [value] if inner is None else [value, *_chain(inner)]
 
 
 def _wrapped_in(kind: type) -> str | None:
     return next((_WRAPPERS[c.__name__] for c in kind.__mro__ if c.__name__ in _WRAPPERS), None)
 
 
-def _is(value: object, class_name: str) -> bool:
+def is_a(value: object, class_name: str) -> bool:
     """By name, since importing these classes takes seconds."""
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
@@ -249,7 +277,7 @@ def _spans_all_ranks(model: DistributedDataParallel) -> bool:
 
 
 def _placed(tensor: Any) -> Layout | None:
-    if not _is(tensor, "DTensor"):
+    if not is_a(tensor, "DTensor"):
         return None
     whole = all(placement.is_replicate() for placement in tensor.placements)
     everywhere = tensor.device_mesh.size() == dist.get_world_size()
@@ -328,3 +356,11 @@ def parameters_of(owner: object) -> list[torch.Tensor]:
     modules = submodules(owner) if isinstance(owner, torch.nn.Module) else []
     found = (p for module in modules for p in _tensors(_own(module, "_parameters").values()))
     return list({id(parameter): parameter for parameter in found}.values())
+
+
+def tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Its parameters and buffers. May repeat."""
+    for module in submodules(model):
+        yield from _tensors(
+            [*_own(module, "_parameters").values(), *_own(module, "_buffers").values()]
+        )

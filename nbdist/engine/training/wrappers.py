@@ -110,15 +110,27 @@ def _rearrange_buckets(model: Any) -> None:
             model._update_process_group(group)
 
 
+def has_rebuilt_buckets(ddp: Any) -> bool:
+    return bool(ddp._has_rebuilt_buckets)
+
+
+def forget_buckets(ddp: Any) -> None:
+    """DDP rearranges them after its first step, which changes how three or more ranks round."""
+    if len(c10d.members(ddp.process_group)) > 2 and getattr(ddp, "mixed_precision", None) is None:
+        _renew_reducer(ddp)
+
+
 def _renew_reducer(model: Any) -> None:
     """A static graph's reducer learns from its first step, and cannot unlearn half of one."""
+    is_static = model.static_graph
     model._remove_autograd_hooks()
     del model.reducer, model.logger
     parameters, sparse = model._build_params_for_reducer()
     names = model._build_debug_param_to_name_mapping(parameters)
-    model._ddp_init_helper(parameters, sparse, names, True)
+    model._ddp_init_helper(parameters, sparse, names, is_static)
     model.static_graph = model._has_rebuilt_buckets = False
-    model._set_static_graph()
+    if is_static:
+        model._set_static_graph()
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
         model.register_comm_hook(state, hook)

@@ -8,6 +8,7 @@ from html import escape
 
 from nbdist.notebook.widget import wording
 from nbdist.notebook.widget.monitor import HISTORY_SECONDS, RankView, Trace
+from nbdist.values.durations import describe_duration
 
 _STACK_FRAMES = 12
 _VARIABLES = 6
@@ -137,10 +138,10 @@ def _doing(view: RankView) -> Html:
     marks = [_mark(name) for name in ("straggler", "replaced") if getattr(view, name)]
     parts = [tag("span", "", tag("span", f"state {view.state}", icon, wording.state(view)), *marks)]
     if view.line:
-        since = f"line {view.line.line} for {wording.duration(view.line_seconds)} "
+        since = f"line {view.line.line} for {describe_duration(view.line_seconds)} "
         parts.append(tag("small", "line", since, tag("code", "", view.line.text)))
     elif view.silent:
-        parts.append(tag("small", "line", f"no answer for {wording.duration(view.line_seconds)}"))
+        parts.append(tag("small", "line", f"no answer for {describe_duration(view.line_seconds)}"))
     return tag("div", "stack doing", *parts)
 
 

@@ -26,13 +26,6 @@ def measure(value: float | None, unit: str) -> str:
     return UNAVAILABLE if value is None else f"{value:.0f}{unit}"
 
 
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h {minutes % 60:02}m"
-    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
-
-
 def share_of(used: int | None, total: int | None) -> str:
     if used is None or total is None:
         return size(used)

@@ -1,0 +1,242 @@
+"""What a snapshot takes: an entry for each model, optimizer and so on that the variables reach.
+
+An entry has tensors that are loaded in place, by key, and a pickle of the rest.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from nbdist.engine import seeding
+from nbdist.engine.snapshots import trainers
+from nbdist.engine.snapshots.packing import Pickled, Table, is_storable
+from nbdist.engine.snapshots.scope import (
+    GENERATOR,
+    MODEL,
+    OBJECT,
+    OPTIMIZER,
+    PROGRESS,
+    VALUE,
+    Item,
+    Scope,
+    is_flattened,
+)
+from nbdist.engine.snapshots.team import describe
+from nbdist.engine.training import counters, state, wrappers
+from nbdist.engine.training.state import Kind, Layout
+from nbdist.errors import SpecError
+
+WEIGHT, STATE, GROUP = "weight", "state", "group"  # The first word of an optimizer's keys.
+Outline = list[tuple[tuple[str, str] | None, tuple[int, ...] | None]]
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: str
+    class_name: str
+    aliases: tuple[str, ...]  # The other variables that were this object.
+    trainer: str  # The name of the one that holds it.
+    is_replicated: bool
+    tensors: dict[Any, int]
+    rest: Pickled
+
+
+class SavedModel(NamedTuple):
+    extra: dict[str, Any]  # What its `state_dict` has beside parameters and buffers.
+    had_gradients: bool
+    is_new: bool  # Its DDP has yet to take a step.
+    sends_buffers: bool  # Its DDP's next pass starts from rank 0's.
+
+
+class SavedOptimizer(NamedTuple):
+    """Without the tensors that are loaded in place."""
+
+    state: dict[int, dict[Any, Any]]  # By its parameter's place.
+    shared: dict[Any, Any]
+    groups: list[dict[str, Any]]
+    parameters: Outline
+    had_gradients: bool
+    steps: int
+    on_cpu: bool
+
+
+class Capture:
+    """The entries of one snapshot on one rank. Their tensors are still the live ones."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.table = Table()
+        self.entries: list[Entry] = []
+        self.random = b""
+        self.notes: list[str] = []
+        self.step_counts: list[int] = []
+        self._trained: dict[str, list[int]] = {}  # By entry: unsharded weights and their state.
+        self._scope = scope
+
+    def add_all(self, only: Sequence[str] | None) -> None:
+        self.random = pickle.dumps(list(map(generator_state, global_generators())))
+        for item in self._scope.items(only):
+            try:
+                self._add(item)
+            except Exception as error:
+                why = f"`{item.name}` cannot be saved ({describe(error)})"
+                # Loaders and the like often have a `state_dict` that only some settings allow.
+                if item.kind not in (OBJECT, GENERATOR) or item.name in (only or ()):
+                    raise SpecError(f"{why}; name the other variables with --only") from error
+                self.notes.append(f"{why}, and is left out")
+
+    @property
+    def steps(self) -> int | None:
+        return max(self.step_counts, default=None)
+
+    @functools.cached_property
+    def comparable(self) -> dict[str, list[int]]:
+        """The tensors that other ranks may have too. Each counts for one entry."""
+        found, taken = {}, set[int]()
+        for entry in sorted(self.entries, key=lambda e: (not e.is_replicated, e.name)):
+            if own := [i for i in dict.fromkeys(self._trained[entry.name]) if i not in taken]:
+                found[entry.name] = own
+                taken.update(own)
+        return found
+
+    def samples(self) -> dict[str, bytes]:
+        """They tell most entries that differ apart, at no cost."""
+        return {name: self.table.sample(own[-1]) for name, own in self.comparable.items()}
+
+    def digests(self, names: Iterable[str]) -> dict[str, bytes]:
+        return {name: self.table.digest(self.comparable[name]) for name in names}
+
+    def _add(self, item: Item) -> None:
+        """Nothing is added for an object with no state, such as a loss function."""
+        core = state.unwrap(item.value)
+        tensors: dict[Any, Any] = {}
+        owners: dict[Any, Any] = {}  # For each trained tensor's key, its parameter.
+        rest: Any
+        if item.kind == MODEL:
+            tensors, extra = self._scope.model_state(item.name, item.value)
+            owners = {k: t for k, t in tensors.items() if isinstance(t, torch.nn.Parameter)}
+            if not tensors and not extra:
+                return
+            rest = SavedModel(extra, _have_gradients(core), *self._ddp_state(item.value))
+        elif item.kind == OPTIMIZER:
+            tensors, owners, rest = self._optimizer(core)
+        elif item.kind == GENERATOR:
+            rest = generator_state(core)
+        elif item.kind == PROGRESS:
+            rest = trainers.Progress(core.is_unfinished, core.position())
+        elif item.kind == VALUE:
+            rest = item.value
+        elif (rest := core.state_dict()) is None or (isinstance(rest, dict) and not rest):
+            return
+        pickled = self.table.pickle(rest)
+        indices = {key: self.table.add(tensor) for key, tensor in tensors.items()}
+        distinct = {id(parameter): parameter for parameter in owners.values()}
+        layouts = {key: self._scope.named.layout(p) for key, p in distinct.items()}
+        whole = (key for key, p in owners.items() if layouts[id(p)] is not Layout.SHARDED)
+        self._trained[item.name] = [indices[key] for key in whole]
+        self.entries.append(
+            Entry(
+                item.name,
+                item.kind,
+                type(core).__name__,
+                self._scope.aliases(item),
+                item.trainer,
+                set(layouts.values()) == {Layout.REPLICATED},
+                indices,
+                pickled,
+            )
+        )
+
+    def _ddp_state(self, model: Any) -> tuple[bool, bool]:
+        for ddp in self._scope.ddp_wrappers(model):
+            is_new = not (wrappers.has_rebuilt_buckets(ddp) or self._has_stepped(ddp))
+            return is_new, ddp.require_forward_param_sync
+        return False, True
+
+    def _has_stepped(self, model: Any) -> bool:
+        own = set(map(id, state.parameters_of(model)))
+        optimizers = (state.unwrap(found.value) for found in self._scope.named.of(Kind.OPTIMIZER))
+        mine = (o for o in optimizers if not own.isdisjoint(map(id, state.parameters_of(o))))
+        return _have_gradients(model) or any(map(counters.steps, mine))
+
+    def _optimizer(self, optimizer: Any) -> tuple[dict[Any, Any], dict[Any, Any], SavedOptimizer]:
+        parameters = state.parameters_of(optimizer)
+        places = {id(parameter): place for place, parameter in enumerate(parameters)}
+        tensors = loose_weights(parameters, self._scope)
+        owners = dict(tensors)
+
+        def split(values: Mapping[Any, Any], word: str, place: int) -> dict[Any, Any]:
+            rest = {}
+            for key, value in values.items():
+                if not is_storable(value):
+                    rest[key] = value
+                    continue
+                tensors[word, place, key] = value
+                if word == STATE:
+                    owners[word, place, key] = parameters[place]
+            return rest
+
+        entries = dict(optimizer.state)
+        by_place = sorted((places[id(p)], e) for p, e in entries.items() if id(p) in places)
+        own_count = by_place[0][1].get("step", 0) if by_place else 0  # A compiled step has it.
+        self.step_counts.append(counters.steps(optimizer) or int(own_count))
+        rest = SavedOptimizer(
+            {place: split(entry, STATE, place) for place, entry in by_place},
+            {key: value for key, value in entries.items() if not isinstance(key, torch.Tensor)},
+            [
+                split({**group, "params": len(group["params"])}, GROUP, number)
+                for number, group in enumerate(optimizer.param_groups)
+            ],
+            outline(parameters, self._scope),
+            _have_gradients(optimizer),
+            counters.steps(optimizer),
+            all(parameter.is_cpu for parameter in parameters),
+        )
+        return tensors, owners, rest
+
+
+def loose_weights(parameters: list[torch.Tensor], scope: Scope) -> dict[Any, Any]:
+    """An optimizer's parameters that no model has."""
+    return {
+        (WEIGHT, place): parameter
+        for place, parameter in enumerate(parameters)
+        if id(parameter) not in scope.named.weights and not is_flattened(parameter)
+    }
+
+
+def outline(parameters: list[torch.Tensor], scope: Scope) -> Outline:
+    """Which each parameter is, and its shape."""
+    return [
+        (scope.labels.get(id(p)), None if is_flattened(p) else tuple(p.shape)) for p in parameters
+    ]
+
+
+def _have_gradients(owner: object) -> bool:
+    return any(p.is_leaf and p.grad is not None for p in state.parameters_of(owner))
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()  # A tensor is slow to pickle.
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def set_generator_state(generator: Any, saved: Any) -> None:
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = saved
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(saved))
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(saved)
+
+
+def global_generators() -> list[Any]:
+    return [random, numpy.random, *seeding.torch_generators()]

@@ -1,0 +1,184 @@
+"""A rollback: every rank checks all that it would change, and only then do they change it."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from nbdist.engine.snapshots import entries, parts, saving, trainers
+from nbdist.engine.snapshots.entries import Entry
+from nbdist.engine.snapshots.packing import Unpacker
+from nbdist.engine.snapshots.restoring import Plan, Refused
+from nbdist.engine.snapshots.scope import MODEL, OBJECT, PROGRESS, Missing, Scope, is_within
+from nbdist.engine.snapshots.team import Team, describe
+from nbdist.engine.training import state
+from nbdist.errors import SpecError
+from nbdist.spmd.where import get_device
+from nbdist.wire.catalog import Report, list_names
+
+_SHOWN_PROBLEMS = 6
+
+
+class Finding(NamedTuple):
+    names: list[str]  # Of the entries that were asked for.
+    asked: set[str]  # The user's names that it knows.
+    problems: dict[str, str]
+    notes: list[str]
+    skips: bool = False
+
+
+class Rollback:
+    def __init__(self, team: Team, scope: Scope, name: str | None, in_code: bool) -> None:
+        self._team = team
+        self._scope = scope
+        self._record = team.catalog.require(name)
+        self._in_code = in_code
+
+    def run(
+        self, only: Sequence[str] | None, uninterrupted: Callable[[], AbstractContextManager[None]]
+    ) -> Report:
+        team, record = self._team, self._record
+        findings = team.together(lambda: self._check(only))
+        if unknown := [n for n in only or () if not any(n in f.asked for f in findings)]:
+            raise SpecError(
+                f"snapshot `{record.name}` has no `{unknown[0]}`, but {record.contents}"
+            )
+        names = saving.union(finding.names for finding in findings)
+        self._refuse_if_any([finding.problems for finding in findings], names)
+        with uninterrupted():  # Once one rank goes on, all must.
+            try:
+                self._refuse_if_any(team.together(self._load), names)
+            except BaseException:
+                self._plan.undo()
+                raise
+            self._plan.finish()
+            if record.is_automatic and only is None and not any(f.skips for f in findings):
+                team.publish(team.catalog.with_restored(record))
+        notes = team.gather_notes([finding.notes for finding in findings])
+        return Report(replace(record, names=names), notes)
+
+    def _check(self, only: Sequence[str] | None) -> Finding:
+        blocks = saving.open_parts(self._team, self._record.slot)
+        manifest, unpacker = parts.read(*blocks, get_device())
+        plan = self._plan = Plan(self._scope, unpacker)
+        asked = {n for n in only or () for entry in manifest.entries if _is_meant(entry, n)}
+        chosen = [e for e in manifest.entries if not only or any(_is_meant(e, n) for n in only)]
+        progress = {e.trainer: unpacker.load(e.rest) for e in chosen if e.kind == PROGRESS}
+        unfinished = {name for name, own in progress.items() if own.is_unfinished}
+        problems, skipped = {}, []
+        for entry in sorted(chosen, key=_place):
+            try:
+                plan.add(entry)
+            except Missing as missing:
+                if _is_made_later(entry, entry.trainer in unfinished, self._scope):
+                    continue
+                if manifest.is_lent and not entry.is_replicated:
+                    skipped.append(entry.name)  # The lender may always have been alone with it.
+                else:
+                    problems[entry.name] = str(missing)
+            except SpecError as error:
+                problems[entry.name] = str(error)
+            except Exception as error:
+                problems[entry.name] = f"`{entry.name}` cannot be loaded ({describe(error)})"
+        for name, own in progress.items() if not (problems or skipped) else ():
+            self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
+        notes = plan.notes + [f"`{name}` is not there, and was skipped" for name in skipped]
+        if manifest.random:
+            plan.at_finish(_set_random_state, manifest.random)
+        else:
+            notes.append("the random state was lost with the old process, and stays as it is")
+        if only is None and (others := self._others()):
+            notes.append(f"the snapshot does not have {list_names(others)}")
+        return Finding([entry.name for entry in chosen], asked, problems, notes, bool(skipped))
+
+    def _resume_later(
+        self, name: str, progress: trainers.Progress, own: list[Entry], unpacker: Unpacker
+    ) -> None:
+        """A trainer makes its optimizers and schedulers anew as a run starts."""
+        trainer, resume = trainers.adapt(self._scope.evaluate(name)), None
+        if progress.is_unfinished and not trainer.is_running:
+            done = {PROGRESS, *self._plan.models}
+            waiting = [e for e in own if e.kind not in done and e.name not in done]
+            held = (
+                i for e in waiting for i in (*e.tensors.values(), *e.rest.tensors, *e.rest.buffers)
+            )
+            resume = functools.partial(_resume, name, progress, waiting, unpacker.copy(held))
+            self._plan.notes.append(f"`{name}` goes on from that step when it next starts")
+        self._plan.at_finish(trainer.at_next_start, resume)
+
+    def _others(self) -> list[str]:
+        """Training state that stays as it is."""
+        inside = [found.name for found in self._scope.named.trainers]
+        return [
+            found.name
+            for found in self._scope.named.found
+            if id(state.unwrap(found.value)) not in self._plan.targets
+            if found.kind.value != OBJECT and found.name not in self._record.names
+            if found.kind.value != MODEL or state.parameters_of(found.value)
+            if not any(is_within(found.name, trainer) for trainer in inside)
+        ]
+
+    def _load(self) -> dict[str, str]:
+        try:
+            self._plan.load()
+        except Refused as refused:
+            return {refused.name: str(refused)}
+        return {}
+
+    def _refuse_if_any(self, problems: list[dict[str, str]], names: Sequence[str]) -> None:
+        if not any(problems):
+            return
+        whys = self._team.gather_notes([list(own.values()) for own in problems])
+        lines = [f"snapshot `{self._record.name}` was not restored, and nothing was changed:"]
+        lines += [f"  {why}" for why in whys[:_SHOWN_PROBLEMS]]
+        lines += [f"  and {len(whys) - _SHOWN_PROBLEMS} more"] * (len(whys) > _SHOWN_PROBLEMS)
+        if others := [name for name in names if not any(name in own for own in problems)]:
+            line = rollback_line(self._record.name, others, in_code=self._in_code)
+            lines.append(f"To restore the rest: {line}")
+        raise SpecError("\n".join(lines))
+
+
+def rollback_line(name: str, only: Sequence[str] = (), *, in_code: bool) -> str:
+    if in_code:
+        return f"nbdist.rollback({name!r}{f', only={list(only)!r}' if only else ''})"
+    names = shlex.quote(",".join(own.replace("'", '"') for own in only))
+    return f"%nbdist rollback {name}{f' --only {names}' if only else ''}"
+
+
+def _is_meant(entry: Entry, name: str) -> bool:
+    return is_within(entry.name, name) or name in entry.aliases
+
+
+def _place(entry: Entry) -> tuple[bool, bool]:
+    """A trainer makes its optimizer when it hears of its progress."""
+    return entry.kind != MODEL, entry.kind != PROGRESS
+
+
+def _set_random_state(pickled: bytes) -> None:
+    for pair in zip(entries.global_generators(), pickle.loads(pickled), strict=True):
+        entries.set_generator_state(*pair)
+
+
+def _is_made_later(entry: Entry, resumes: bool, scope: Scope) -> bool:
+    """Whether it belongs to a trainer that is there, and will make it."""
+    has_trainer = any(found.name == entry.trainer for found in scope.named.trainers)
+    return has_trainer and (resumes or entry.kind != MODEL)
+
+
+def _resume(
+    name: str, progress: trainers.Progress, waiting: list[Entry], unpacker: Unpacker, trainer: Any
+) -> None:
+    plan = Plan(Scope([{"trainer": trainer}], (), ()), unpacker)
+    with torch.no_grad():
+        for entry in waiting:
+            plan.add(entry._replace(name="trainer" + entry.name.removeprefix(name), aliases=()))
+        plan.load()
+        plan.finish()
+    trainers.adapt(trainer).go_back(progress, starting=True)

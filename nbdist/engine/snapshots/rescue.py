@@ -1,0 +1,158 @@
+"""The snapshot of the survivors' state after a death, and the words that tell the way back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import xxhash
+
+from nbdist.devices.selection import name_ranks
+from nbdist.engine.snapshots import saving
+from nbdist.engine.snapshots.entries import Capture
+from nbdist.engine.snapshots.loading import rollback_line
+from nbdist.engine.snapshots.saving import Loan
+from nbdist.engine.snapshots.scope import GENERATOR, Scope, is_within
+from nbdist.engine.snapshots.team import Team, describe
+from nbdist.engine.training.state import Layout
+from nbdist.errors import SpecError
+from nbdist.values.durations import describe_duration
+from nbdist.wire.catalog import AUTOMATIC, Catalog, Record, list_names
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one rank has."""
+
+    names: tuple[str, ...] = ()
+    lendable: frozenset[str] = frozenset()
+    replicated: frozenset[str] = frozenset()
+    local: tuple[str, ...] = ()  # Only a function's variables reach these.
+    steps: tuple[int, ...] = ()  # Of each optimizer.
+    digests: Mapping[str, bytes] = field(default_factory=dict)
+
+
+class Survey:
+    def __init__(self, scope: Scope) -> None:
+        self.capture = Capture(scope)
+        self._lasting = scope.lasting
+        self._problem = ""
+        try:
+            layout = scope.named.layout
+            if sharded := [f.name for f in scope.named.found if layout(f.value) is Layout.SHARDED]:
+                self._problem = f"`{sharded[0]}` is sharded, so a part of it went with the rank"
+            else:
+                self.capture.add_all(None)
+        except Exception as error:  # It runs users' code, and must not cost the repair.
+            self._problem = describe(error)
+
+    def holding(self) -> Holding | str:
+        """Or else why it cannot be saved."""
+        capture, entries = self.capture, self.capture.entries
+        return self._problem or Holding(
+            tuple(entry.name for entry in entries),
+            frozenset(entry.name for entry in entries if entry.kind != GENERATOR),
+            frozenset(entry.name for entry in entries if entry.is_replicated),
+            tuple(e.name for e in entries if not any(is_within(e.name, n) for n in self._lasting)),
+            tuple(capture.step_counts),
+            capture.digests(capture.comparable),
+        )
+
+
+def choose(holdings: Mapping[int, Holding]) -> tuple[list[int], list[str]]:
+    """The ranks whose state is kept, and the names that are equal on all of them."""
+    replicated = frozenset().union(*(holding.replicated for holding in holdings.values()))
+    whole = {r: h for r, h in holdings.items() if h.digests and replicated <= set(h.names)}
+    if not whole:
+        raise SpecError(f"no survivor has all of {list_names(sorted(replicated))}")
+    # A collective can end on some ranks and fail on others, which leaves those a step behind.
+    ahead = max(whole.values(), key=lambda holding: sum(holding.steps))
+    kept = [rank for rank, holding in whole.items() if not (replicated and _lags(holding, ahead))]
+    digests = [holdings[rank].digests for rank in kept]
+    alike = saving.equal(digests)
+    compared = {name for name in saving.union(digests) if not alike or name in replicated}
+    if differing := sorted(compared.difference(alike)):
+        raise SpecError(f"{list_names(differing[:1])} differs between the survivors")
+    return kept, alike
+
+
+def _lags(holding: Holding, ahead: Holding) -> bool:
+    gaps = {most - own for own, most in zip(holding.steps, ahead.steps, strict=False)}
+    return holding.names == ahead.names and 1 in gaps and gaps <= {0, 1}
+
+
+def run(team: Team, survey: Survey, replaced: Collection[int]) -> str:
+    try:
+        answers = team.together(survey.holding)
+        if problem := next((answer for answer in answers if isinstance(answer, str)), None):
+            raise SpecError(problem)
+        holdings = {r: h for r, h in enumerate(answers) if isinstance(h, Holding) and h.digests}
+        if not holdings:
+            return _from_earlier(team.catalog)
+        return _save(team, survey.capture, holdings, replaced)
+    except SpecError as error:
+        earlier = _from_earlier(team.catalog) or (
+            "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() "
+            "every so many steps, or use %nbdist snapshot."
+        )
+        return f"The survivors' training state was not saved: {error}.\n{earlier}"
+
+
+def _save(
+    team: Team, capture: Capture, holdings: Mapping[int, Holding], replaced: Collection[int]
+) -> str:
+    kept, alike = choose(holdings)
+    first, others = holdings[kept[0]], [holdings[rank] for rank in kept]
+    differing = set(saving.union(holding.digests for holding in others)).difference(alike)
+    lent = frozenset.intersection(*(holding.lendable for holding in others)) - differing
+    names = saving.union(holding.names for holding in others)
+    digest = xxhash.xxh3_128_digest(repr([(h.names, h.digests) for h in others[:1]]).encode())
+    waiting = [r for r in team.catalog.records if r.is_automatic and not r.restored]
+    record = next((record for record in waiting if record.digest == digest and not differing), None)
+    if record is None:
+        borrowers = frozenset(range(len(team.hosts))).difference(kept)
+        if team.rank in replaced:
+            capture.random = b""
+        slot = saving.write(team, capture, alike, Loan(kept[0], borrowers, lent))
+        taken = [r.name.removeprefix(AUTOMATIC) for r in team.catalog.records if r.is_automatic]
+        name = f"{AUTOMATIC}{max(map(int, taken), default=0) + 1}"
+        record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
+    team.publish(team.catalog.with_record(record))
+    lines = [
+        f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",
+        _way_back(record, first.local),
+    ]
+    lines += [
+        f"Snapshot `{old.name}`, from an earlier death, was never restored. It has {old.contents}, "
+        f"and may be the one that you want:\n    {rollback_line(old.name, in_code=False)}"
+        for old in reversed(waiting)
+        if old.name != record.name
+    ]
+    own = [name for name in names if name not in lent]
+    gone = f", and so is its own {list_names(own)}" if own else ""
+    lines.append(f"The random state of {name_ranks(replaced)} is lost{gone}.")
+    if len(kept) == 1 and (unsure := [n for n in alike if n not in first.replicated]):
+        lines.append(
+            f"It gets rank {kept[0]}'s {list_names(unsure)}, which DDP did not keep equal. If each "
+            "rank had its own, that is lost too."
+        )
+    return "\n".join(lines)
+
+
+def _way_back(record: Record, local: Collection[str] = ()) -> str:
+    line = rollback_line(record.name, in_code=bool(local))
+    if local:
+        return (
+            f"To go on, run the function that builds {list_names(local)} again, with this line "
+            f"after the building:\n    {line}"
+        )
+    return f"To go on, run the cell that builds the model again, and then:\n    {line}"
+
+
+def _from_earlier(catalog: Catalog) -> str:
+    if not catalog.records:
+        return ""
+    record = catalog.require(None)
+    age = describe_duration(max(0, time.time() - record.time))
+    return f"Snapshot `{record.name}`, from {age} ago, has {record.contents}.\n{_way_back(record)}"

@@ -1,0 +1,277 @@
+"""One rank's side of a rollback. All is checked and allocated before anything is changed.
+
+add      matches an entry with what has its name now, or raises
+load     users' `load_state_dict`, which may fail, and can be undone
+finish   copies the tensors in place, which cannot
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from nbdist.engine.groups import heap
+from nbdist.engine.snapshots import entries, trainers
+from nbdist.engine.snapshots.entries import GROUP, STATE, WEIGHT, Entry, SavedModel, SavedOptimizer
+from nbdist.engine.snapshots.packing import Table, Unpacker, identity, is_storable, local
+from nbdist.engine.snapshots.scope import (
+    GENERATOR,
+    MODEL,
+    OPTIMIZER,
+    PROGRESS,
+    VALUE,
+    Missing,
+    Scope,
+    kind_of,
+)
+from nbdist.engine.snapshots.team import describe
+from nbdist.engine.training import counters, state, wrappers
+from nbdist.errors import SpecError
+from nbdist.spmd.where import get_device, synchronize_device
+
+
+class Plan:
+    def __init__(self, scope: Scope, unpacker: Unpacker) -> None:
+        self.notes: list[str] = []
+        self.targets: set[int] = set()  # The ids of the objects that it restores.
+        self._scope = scope
+        self._unpacker = unpacker
+        self.models: set[str] = set()
+        self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, int]] = {}
+        self._loads: list[tuple[str, Callable[[Any], Any], Any, Any]] = []  # With now and then.
+        self._finishes: list[Callable[[], object]] = []
+        self._undo = contextlib.ExitStack()
+
+    def add(self, entry: Entry) -> None:
+        """Models must come before their optimizers."""
+        if entry.kind == VALUE:
+            return self._add_value(entry)
+        if entry.kind == PROGRESS:
+            return self._add_progress(entry)
+        target = self._find(entry)
+        core = state.unwrap(target)
+        if entry.kind != MODEL and type(core).__name__ != entry.class_name:
+            now = type(core).__name__
+            raise SpecError(f"`{entry.name}` was of class {entry.class_name}, and is now of {now}")
+        self.targets.add(id(core))
+        if entry.kind == MODEL:
+            return self._add_model(entry, target)
+        if entry.kind == OPTIMIZER:
+            return self._add_optimizer(entry, core)
+        saved = self._unpacker.load(entry.rest)
+        if entry.kind == GENERATOR:
+            put = functools.partial(entries.set_generator_state, core)
+            return self._loads.append((entry.name, put, entries.generator_state(core), saved))
+        now = _copy_of(core.state_dict())
+        return self._loads.append((entry.name, core.load_state_dict, now, saved))
+
+    def at_finish(self, step: Callable[..., object], *args: Any) -> None:
+        self._finishes.append(functools.partial(step, *args))
+
+    def load(self) -> None:
+        for name, put, now, saved in self._loads:
+            self._undo.callback(_try, put, now)
+            try:
+                put(saved)
+            except Exception as error:
+                raise Refused(name, f"`{name}` cannot be loaded ({describe(error)})") from error
+
+    def undo(self) -> None:
+        self._undo.close()
+
+    def finish(self) -> None:
+        with torch.inference_mode():  # It allows writing to any tensor.
+            for target, index in self._copies.values():
+                _overwrite(target, self._unpacker.read(index))
+        synchronize_device()
+        torch.clear_autocast_cache()  # It holds casts of the old weights.
+        for step in self._finishes:
+            step()
+
+    def _find(self, entry: Entry) -> Any:
+        try:
+            found = self._scope.evaluate(entry.name)
+        except Missing:
+            others = (self._scope.variables.get(name) for name in entry.aliases)
+            if (found := next((v for v in others if kind_of(v) == entry.kind), None)) is None:
+                raise
+        if found is None:
+            raise Missing(f"`{entry.name}` is None")
+        if kind_of(found) != entry.kind:
+            now = type(found).__name__
+            raise SpecError(f"`{entry.name}` is no longer a {entry.kind}, but of class {now}")
+        return found
+
+    def _copy(self, target: torch.Tensor, index: int, what: str) -> None:
+        was, now = self._unpacker.stored[index], self._unpacker.live.describe(target)
+        if not was.fits(now):
+            raise SpecError(f"{what} was {was.describe()}, and is now {now.describe()}")
+        if self._copies.setdefault(identity(target), (local(target), index))[1] != index:
+            raise SpecError(f"{what} is tied to another tensor now, and was not then")
+
+    def _add_value(self, entry: Entry) -> None:
+        """It is bound anew, but tensors that are trained stay the ones that optimizers hold."""
+        name, then, now = entry.name, entry.rest.trained, []
+        with contextlib.suppress(Exception):  # It is gone, or is something else by now.
+            table = Table()
+            now = [table.wholes[i] for i in table.pickle(self._scope.evaluate(name)).trained]
+        kept = dict(zip(then, now, strict=True)) if len(then) == len(now) else {}
+        for index, tensor in kept.items():
+            self._copy(tensor, index, f"a tensor of `{name}`")
+            self.at_finish(_clear_gradients, [tensor], False)
+        saved = self._unpacker.load(entry.rest, kept)
+        if name.isidentifier():
+            return self.at_finish(self._scope.assign, name, saved)
+        put = functools.partial(self._scope.assign, name)  # An attribute may refuse to be set.
+        return self._loads.append((name, put, self._scope.evaluate(name), saved))
+
+    def _add_progress(self, entry: Entry) -> None:
+        trainer = trainers.adapt(self._scope.evaluate(entry.name.rpartition(".")[0]))
+        progress = self._unpacker.load(entry.rest)
+        if trainer.is_running:
+            self.notes.append(f"`{entry.name}` stays as it is, since the trainer is running")
+        else:
+            trainer.prepare(progress)
+            self.at_finish(functools.partial(trainer.go_back, progress, starting=False))
+
+    def _add_model(self, entry: Entry, model: Any) -> None:
+        tensors, extra = self._scope.model_state(entry.name, model)
+        saved: SavedModel = self._unpacker.load(entry.rest)
+        then, now = {*entry.tensors, *saved.extra}, {*tensors, *extra}
+        for keys, words in ((then - now, "no longer has"), (now - then, "now has")):
+            if keys:
+                more = f" and {len(keys) - 1} more" * (len(keys) > 1)
+                raise SpecError(f"`{entry.name}` {words} {min(keys)}{more}")
+        if odd := entry.tensors.keys() ^ tensors.keys():
+            raise SpecError(f"`{entry.name}.{min(odd)}` has no values now, or had none then")
+        for key, index in entry.tensors.items():
+            self._copy(tensors[key], index, f"`{entry.name}.{key}`")
+        core = state.unwrap(model)
+        if extra:
+            put = functools.partial(core.load_state_dict, strict=False)
+            self._loads.append((entry.name, put, _copy_of(extra), saved.extra))
+        self.models.add(entry.name)
+        self.at_finish(_clear_gradients, state.parameters_of(core), saved.had_gradients)
+        for root in filter(wrappers.is_fsdp2_root, state.submodules(core)):
+            self.at_finish(wrappers.drop_unreduced, root)
+        for ddp in self._scope.ddp_wrappers(model):
+            self.at_finish(setattr, ddp, "require_forward_param_sync", saved.sends_buffers)
+            if saved.is_new and not _graphs_exist():
+                self.at_finish(wrappers.forget_buckets, ddp)
+
+    def _add_optimizer(self, entry: Entry, optimizer: Any) -> None:
+        parameters = state.parameters_of(optimizer)
+        for parameter in parameters:
+            self._unpacker.live.describe(parameter)  # New state goes on their meshes.
+        saved: SavedOptimizer = self._unpacker.load(entry.rest)
+        self._check_parameters(entry.name, optimizer, saved)
+        moved = saved.on_cpu != all(parameter.is_cpu for parameter in parameters)
+        for key, index in entry.tensors.items():
+            if key[0] == WEIGHT:
+                self._copy(parameters[key[1]], index, f"parameter {key[1]} of `{entry.name}`")
+                continue
+            word, place, field = key
+            if word == GROUP:
+                live, new = optimizer.param_groups[place], saved.groups[place]
+            else:
+                live, new = optimizer.state.get(parameters[place], {}), saved.state[place]
+            follows = moved and word == STATE and field != "step"
+            device = parameters[place].device if follows else None
+            new[field] = self._reuse(live.get(field), index, device)
+        before = optimizer.param_groups[0].get("lr")
+        rate = saved.groups[0].get("lr")
+        if isinstance(before, float) and isinstance(rate, float) and before != rate:
+            text = f"the learning rate of `{entry.name}` went back from {before:.3g} to {rate:.3g}"
+            self.notes.append(text)
+        self.at_finish(_set_optimizer, optimizer, saved)
+        self.at_finish(_clear_gradients, parameters, saved.had_gradients)
+
+    def _reuse(self, live: Any, index: int, device: torch.device | None) -> Any:
+        """The tensor that is there, since a compiled step may point to it, or else a new one."""
+        stored = self._unpacker.stored[index]
+        fits = is_storable(live) and stored.fits(self._unpacker.live.describe(live))
+        if fits and self._copies.setdefault(identity(live), (local(live), index))[1] == index:
+            return live
+        return self._unpacker.fresh(index, device)
+
+    def _check_parameters(self, name: str, optimizer: Any, saved: SavedOptimizer) -> None:
+        counts = [len(group["params"]) for group in optimizer.param_groups]
+        if counts != (then := [group["params"] for group in saved.groups]):
+            raise SpecError(f"`{name}` had groups of {then} parameters, and now has {counts}")
+        outline = entries.outline(state.parameters_of(optimizer), self._scope)
+        for place, ((label, shape), now) in enumerate(zip(saved.parameters, outline, strict=True)):
+            if shape != now[1]:
+                raise SpecError(f"parameter {place} of `{name}` was {shape}, and is now {now[1]}")
+            if label and label[0] in self.models and label != now[0]:
+                raise SpecError(
+                    f"`{name}` does not train `{'.'.join(label)}` as it did; make it again for "
+                    "the model that is there now"
+                )
+
+
+class Refused(SpecError):
+    def __init__(self, name: str, why: str) -> None:
+        super().__init__(why)
+        self.name = name
+
+
+def _copy_of(value: Any) -> Any:
+    """Unlike `deepcopy`, it takes whatever a snapshot does, such as a tensor with a history."""
+    table = Table()
+    pickled = table.pickle(value)
+    unpacker = Unpacker(table.stored, lambda index: table.tensors[index].detach(), get_device())
+    unpacker.live = table
+    return unpacker.load(pickled)
+
+
+def _try(put: Callable[[Any], Any], value: Any) -> None:
+    with contextlib.suppress(Exception):  # It may be what refused the snapshot's too.
+        put(value)
+
+
+def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    if 0 in target.stride():  # An expanded tensor has one element in many places.
+        first = tuple(slice(None if step else 1) for step in target.stride())
+        target, source = target[first], source[first]
+    target.copy_(source, non_blocking=True)
+
+
+def _clear_gradients(parameters: list[torch.Tensor], had_gradients: bool) -> None:
+    """They belong to the steps that were undone. A CUDA graph may point to those it had then."""
+    for parameter in parameters:
+        if parameter.is_leaf and parameter.grad is not None:
+            parameter.grad.detach().zero_()  # A held job gets this tensor back in any case.
+            if not had_gradients:
+                parameter.grad = None
+
+
+def _set_optimizer(optimizer: Any, saved: SavedOptimizer) -> None:
+    for group, values in zip(optimizer.param_groups, saved.groups, strict=True):
+        group.update(values, params=group["params"])
+    new: dict[Any, Any] = dict(saved.shared)
+    keeps_tensors = functools.cache(lambda: _starts_from_zero(optimizer) and _graphs_exist())
+    for place, parameter in enumerate(state.parameters_of(optimizer)):
+        live: Mapping[Any, Any] = optimizer.state.get(parameter, {})
+        if place in saved.state:
+            new[parameter] = saved.state[place]
+        elif live and keeps_tensors():
+            new[parameter] = {k: v.zero_() if torch.is_tensor(v) else v for k, v in live.items()}
+    optimizer.state.clear()
+    optimizer.state.update(new)
+    counters.set_steps(optimizer, saved.steps)
+
+
+def _starts_from_zero(optimizer: Any) -> bool:
+    """Whether state that is all zeros gives the same step as no state."""
+    names = ("Adam", "AdamW", "Adamax", "RAdam", "RMSprop", "Adadelta", "SGD")
+    damped = any(group.get("dampening") for group in optimizer.param_groups)
+    return type(optimizer).__name__ in names and not damped
+
+
+def _graphs_exist() -> bool:
+    """A CUDA graph points to the memory that was there when it was captured."""
+    return torch.cuda.is_initialized() and bool(heap.instances(torch.cuda.CUDAGraph))

@@ -1,0 +1,142 @@
+"""Takes a snapshot: find what the ranks have alike, make room, write, and only then list it."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from nbdist.engine.snapshots import memory, parts
+from nbdist.engine.snapshots.entries import Capture
+from nbdist.engine.snapshots.memory import Block
+from nbdist.engine.snapshots.parts import host_part, rank_part
+from nbdist.engine.snapshots.scope import Scope
+from nbdist.engine.snapshots.team import Team
+from nbdist.errors import SpecError
+from nbdist.spmd.where import synchronize_device
+from nbdist.wire.catalog import Record, Report, Slot
+from nbdist.wire.memory import in_units
+
+_MESSAGE_BYTES = 256 << 20
+
+
+class Loan(NamedTuple):
+    """After a death, the ranks with no state get a copy of another's."""
+
+    lender: int
+    borrowers: frozenset[int]
+    names: frozenset[str]
+
+
+def take(team: Team, scope: Scope, name: str, only: Sequence[str] | None) -> Report:
+    capture = Capture(scope)
+    shares_a_host = len(set(team.hosts)) < len(team.hosts)
+
+    def look() -> tuple[list[str], int | None, list[str], dict[str, bytes]]:
+        capture.add_all(only)
+        samples = capture.samples() if shares_a_host else {}
+        return [entry.name for entry in capture.entries], capture.steps, capture.notes, samples
+
+    names, steps, notes, samples = zip(*team.together(look), strict=True)
+    if not any(names):
+        raise SpecError(
+            "the ranks' variables reach no model, optimizer or other object with a state_dict. "
+            "Use one in a %%prun cell first, or name plain variables, as in --only weights,step"
+        )
+    if alike := equal(samples):  # Replicas can part, and one copy of them would then be wrong.
+        alike = equal(team.together(lambda: capture.digests(alike)))
+    slot = write(team, capture, alike)
+    record = Record(name, slot, time.time(), union(names), steps[0])
+    team.publish(team.catalog.with_record(record))
+    return Report(record, team.gather_notes(list(notes)))
+
+
+def union(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for names in lists for name in names))
+
+
+def equal(digests: Sequence[Mapping[str, bytes]]) -> list[str]:
+    return sorted(n for n, own in digests[0].items() if all(d.get(n) == own for d in digests))
+
+
+def write(team: Team, capture: Capture, alike: Collection[str], loan: Loan | None = None) -> Slot:
+    """Fills the spare slot. The entries in `alike` are kept once a host."""
+    borrowers = loan.borrowers if loan else frozenset()
+    manifest = parts.lay_out(capture, alike)
+    if loan:
+        lent = team.share(manifest if team.rank == loan.lender else None)[loan.lender]
+        if lent and team.rank in borrowers:
+            entries = [entry for entry in lent.entries if entry.name in loan.names]
+            manifest = lent._replace(entries=entries, random=capture.random, is_lent=True)
+    pickled = pickle.dumps(manifest)
+    slot = _reserve(team, parts.own_size(manifest, pickled), manifest.shared_bytes)
+    neighbours = [rank for rank, host in enumerate(team.hosts) if host == team.host]
+    writers = set(neighbours) - borrowers
+
+    def fill() -> None:
+        own, host = open_parts(team, slot)
+        parts.write_manifest(own, pickled)
+        if team.rank in writers:
+            share = parts.share_of(manifest.shared_bytes, team.rank, writers)
+            parts.write(capture.table, manifest, parts.body(own), host, share)
+            synchronize_device()
+
+    team.together(fill)
+    if loan:
+        _lend(team, slot, loan)
+    return replace(slot, is_written=True)
+
+
+def open_parts(team: Team, slot: Slot) -> tuple[Block, Block | None]:
+    own, host = rank_part(team.rank), host_part(team.host)
+    return team.memory.open(slot, own), team.memory.open(slot, host) if host in slot.sizes else None
+
+
+def _reserve(team: Team, own_bytes: int, shared_bytes: int) -> Slot:
+    needs = team.share((own_bytes, shared_bytes))
+    sizes = {rank_part(rank): own for rank, (own, _) in enumerate(needs)}
+    sizes |= {host_part(host): shared_bytes for host in team.hosts if shared_bytes}
+    spare = team.catalog.spare
+    if spare and spare.is_written and spare.sizes == sizes:
+        return spare
+    here = [rank_part(rank) for rank, host in enumerate(team.hosts) if host == team.host]
+    here.append(host_part(team.host))
+    freed = sum(spare.sizes.get(part, 0) for part in here) if spare and spare.is_written else 0
+    figures = team.share((sum(sizes.get(part, 0) for part in here), memory.room() + freed))
+    for host, (need, room) in zip(team.hosts, figures, strict=True):
+        if need > room:
+            raise SpecError(_no_room(team, host, need, room))
+    slot = Slot(team.catalog.version + 1, sizes)
+    team.publish(team.catalog.with_spare(slot))
+    team.share(None)  # Each rank has let go of the old spare.
+    return slot
+
+
+def _no_room(team: Team, host: int, need: int, room: int) -> str:
+    where = f"the host of rank {team.hosts.index(host)}" if any(team.hosts) else "the host"
+    text = (
+        f"the snapshot needs {in_units(need)} of memory, and {where} has "
+        f"{in_units(room)} to spare. Name fewer variables with --only"
+    )
+    held = sum(record.slot.size for record in team.catalog.records)
+    return text + f", or drop some of the {in_units(held)} in %nbdist snapshots" * bool(held)
+
+
+def _lend(team: Team, slot: Slot, loan: Loan) -> None:
+    own, host = open_parts(team, slot)
+    served = {host for rank, host in enumerate(team.hosts) if rank not in loan.borrowers}
+    for borrower in sorted(loan.borrowers):
+        blocks = [parts.body(own)]
+        if host and team.hosts[borrower] not in served:
+            blocks.append(host)
+            served.add(team.hosts[borrower])
+        for piece in (p for b in blocks if len(b.data) for p in b.data.split(_MESSAGE_BYTES)):
+            if team.rank == loan.lender:
+                dist.send(piece, borrower)
+            elif team.rank == borrower:
+                dist.recv(piece, loan.lender)
+    team.share(None)

@@ -1,0 +1,169 @@
+"""The variables that a snapshot is taken from or restored to, and the state that they reach."""
+
+from __future__ import annotations
+
+import ast
+import random
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from nbdist.engine.snapshots import trainers
+from nbdist.engine.snapshots.packing import is_storable
+from nbdist.engine.training import state
+from nbdist.engine.training.state import Kind, Named
+from nbdist.errors import SpecError
+from nbdist.values import kinds
+
+GENERATOR, PROGRESS, VALUE = "random generator", "trainer's progress", "value"
+MODEL, OPTIMIZER, OBJECT = Kind.MODEL.value, Kind.OPTIMIZER.value, Kind.OTHER.value
+
+Variables = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Item:
+    """Something that can become an entry."""
+
+    name: str
+    kind: str
+    value: Any
+    trainer: str = ""
+
+
+def parse_names(only: str | Iterable[str] | None) -> list[str] | None:
+    """Variables, or their attributes and items."""
+    if only is None:
+        return None
+    texts = list(only) if isinstance(only, (list, tuple, set)) else [only]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise SpecError("only takes the names of variables, as in only=['model', 'step']")
+    try:
+        trees = [ast.parse(f"[{text}]", mode="eval").body for text in texts]
+    except SyntaxError:
+        trees = []
+    nodes = [node for tree in trees for node in getattr(tree, "elts", [None])]
+    if not nodes or not all(map(_is_a_name, nodes)):
+        raise SpecError(f"{','.join(map(str, texts))!r} is not a list of variables' names")
+    return list(dict.fromkeys(map(ast.unparse, nodes)))
+
+
+def _is_a_name(node: object) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Constant) and _is_a_name(node.value)
+    return _is_a_name(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+def is_within(name: str, outer: str) -> bool:
+    return name == outer or name.startswith((f"{outer}.", f"{outer}["))
+
+
+def kind_of(value: Any) -> str:
+    if kinds.is_random_generator(value) and not isinstance(value, random.SystemRandom):
+        return GENERATOR
+    kind = state.kind_of(value)
+    if kind is Kind.OPTIMIZER and _has_own_format(state.unwrap(value)):
+        return OBJECT
+    return kind.value if kind else VALUE
+
+
+def _has_own_format(optimizer: Optimizer) -> bool:
+    """ZeRO's `state_dict` gathers. This rank's part is in the optimizer inside it."""
+    is_zero = state.is_a(optimizer, "ZeroRedundancyOptimizer")
+    return type(optimizer).state_dict is not Optimizer.state_dict and not is_zero
+
+
+class Scope:
+    def __init__(self, homes: Sequence[Variables], hidden: Container[str], held: Container[str]):
+        """`homes` are the globals, then each function's locals. A job's locals are `held`."""
+        self._homes = homes
+        self.variables = {n: v for home in homes for n, v in dict(home).items() if n not in hidden}
+        # An object goes by a global name if it has one, since that outlasts a function's.
+        self.lasting = {
+            name
+            for name, value in self.variables.items()
+            if name not in held and homes[0].get(name) is value
+        }
+        self.named = state.named(self.variables, self.lasting)
+        self.labels: dict[int, tuple[str, str]] = {}  # A parameter's model and key.
+
+    def items(self, only: Sequence[str] | None) -> list[Item]:
+        """Models first. Raises if a name has no value."""
+        chosen = self.variables if only is None else {n: self.evaluate(n) for n in only}
+        named = self.named if only is None else state.named(chosen)
+        items = list(_items(named))
+        holders = {found.variable for found in (*named.found, *named.trainers)}
+        for name, value in chosen.items():
+            kind = kind_of(value)
+            if kind == GENERATOR or (only is not None and kind == VALUE and name not in holders):
+                items.append(Item(name, kind, value))
+        return sorted(items, key=lambda item: item.kind != MODEL)
+
+    def evaluate(self, name: str) -> Any:
+        try:
+            return eval(name, {"__builtins__": {}}, self.variables)
+        except (NameError, AttributeError, LookupError, TypeError):
+            raise Missing(f"there is no `{name}`") from None
+
+    def assign(self, name: str, value: Any) -> None:
+        if name.isidentifier():
+            next((h for h in reversed(self._homes) if name in h), self._homes[0])[name] = value
+        else:
+            exec(f"{name} = _value", {"_value": value}, self.variables)
+
+    def aliases(self, item: Item) -> tuple[str, ...]:
+        if item.kind == VALUE:
+            return ()
+        core = state.unwrap(item.value)
+        same = (name for name, value in self.variables.items() if state.unwrap(value) is core)
+        return tuple(name for name in same if name != item.name and not name.startswith("_"))
+
+    def model_state(self, name: str, model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its parameters and buffers, and whatever else its `state_dict` has."""
+        outer = self.named.wrappers(model)[0]
+        if any(state.is_a(m, "FullyShardedDataParallel") for m in state.submodules(outer)):
+            return _fsdp1_shards(outer), {}
+        everything = state.unwrap(model).state_dict(keep_vars=True)  # FSDP2 reshards for this.
+        own = set(map(id, state.tensors_of(state.unwrap(model))))
+        tensors = {key: t for key, t in everything.items() if id(t) in own and is_storable(t)}
+        for key, tensor in tensors.items():
+            self.labels.setdefault(id(tensor), (name, key))
+        return tensors, {key: value for key, value in everything.items() if key not in tensors}
+
+    def ddp_wrappers(self, model: Any) -> list[Any]:
+        return [m for m in self.named.wrappers(model) if isinstance(m, DistributedDataParallel)]
+
+
+class Missing(SpecError):
+    pass
+
+
+def _items(named: Named) -> Iterator[Item]:
+    adapted = {found.name: trainers.adapt(found.value) for found in named.trainers}
+    for found in named.found:
+        holder = next((name for name in adapted if is_within(found.name, name)), "")
+        if not (holder and found.kind is Kind.OTHER):  # Its progress stands for its own helpers.
+            yield Item(found.name, kind_of(found.value), found.value, holder)
+    for name, trainer in adapted.items():
+        yield Item(f"{name}.{trainer.progress_name}", PROGRESS, trainer, name)
+
+
+def _fsdp1_shards(outer: torch.nn.Module) -> dict[str, Any]:
+    """Its private shards, since its `state_dict()` would gather them."""
+    found = {}
+    for path, module in outer.named_modules():
+        if handle := vars(module).get("_handle"):
+            found[f"{path}.shard"] = getattr(handle.flat_param, "_local_shard", handle.flat_param)
+        for key, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
+            if not is_flattened(tensor):
+                found[f"{path}.{key}"] = tensor
+    return found
+
+
+def is_flattened(tensor: torch.Tensor) -> bool:
+    """FSDP1's, whose shape changes in the course of a step."""
+    return "_fsdp_flattened" in vars(tensor) or type(tensor).__name__ == "FlatParameter"

@@ -1,0 +1,120 @@
+"""A rank's entry points for snapshots: from users' code, from the magics, and from a repair."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist.engine import tasks
+from nbdist.engine.interrupts import Interrupts
+from nbdist.engine.snapshots import rescue, saving
+from nbdist.engine.snapshots.loading import Rollback
+from nbdist.engine.snapshots.memory import Memory
+from nbdist.engine.snapshots.scope import Scope, parse_names
+from nbdist.engine.snapshots.team import Team
+from nbdist.engine.steering import frames
+from nbdist.engine.steering.boundaries import callers
+from nbdist.engine.steering.hold import Hold
+from nbdist.engine.training import counters
+from nbdist.engine.uplink import Uplink
+from nbdist.errors import is_library, is_plumbing
+from nbdist.wire import messages as m
+from nbdist.wire.catalog import UNNAMED, Report, check_name
+from nbdist.wire.launch import RankSpec
+
+Only = str | Iterable[str] | None
+
+
+class Service:
+    def __init__(
+        self, spec: RankSpec, shell: Any, uplink: Uplink, interrupts: Interrupts, hold: Hold
+    ) -> None:
+        self._spec = spec
+        self._shell = shell
+        self._uplink = uplink
+        self._interrupts = interrupts
+        self._hold = hold
+        self._memory = Memory(uplink.ask_keeper)
+        self._survey: rescue.Survey | None = None
+        counters.count_steps()
+
+    def take(self, name: str | None, only: Only, in_code: bool = False) -> Report:
+        name, names = UNNAMED if name is None else check_name(name), parse_names(only)
+        with self._scope(callers(sys._getframe())) as scope:
+            report = saving.take(self._team(f"nbdist.snapshot({name!r})"), scope, name, names)
+        for note in report.notes if in_code else ():
+            self._uplink.send(m.Note(note))
+        return report
+
+    def roll_back(self, name: str | None, only: Only, in_code: bool = False) -> Report:
+        if name is not None and not isinstance(name, str):
+            check_name(name)
+        names = parse_names(only)
+        with self._scope(callers(sys._getframe())) as scope:
+            team = self._team(f"nbdist.rollback({name!r})")
+            report = Rollback(team, scope, name, in_code).run(names, self._interrupts.deferred)
+        self._hold.keep_buffers()
+        return report
+
+    def drop(self, names: list[str] | None) -> list[str]:
+        """None drops all. Returns the names."""
+        team = self._team("%nbdist snapshots --drop")
+        records = team.catalog.records if names is None else map(team.catalog.require, names)
+        dropped = [record.name for record in records]
+        team.publish(team.catalog.without(dropped))
+        return dropped
+
+    def survey(self) -> None:
+        """While there are no process groups, so that no `state_dict` can wait for a dead rank."""
+        failed = tasks.last_failure.__traceback__ if tasks.last_failure else None
+        stack = [frame for frame, _ in traceback.walk_tb(failed)][::-1]
+        homes = [dict(frame.f_locals) for frame in _functions(stack)]
+        with _plain_modes():
+            self._survey = rescue.Survey(self._new_scope([self._hold.variables(), *homes]))
+
+    def forget_survey(self) -> None:
+        self._survey = None
+
+    def rescue(self, replaced: frozenset[int]) -> str:
+        if self._survey is None:
+            self.survey()
+        survey, self._survey = self._survey, None
+        assert survey is not None
+        with _plain_modes():
+            return rescue.run(self._team("the snapshot after a death"), survey, replaced)
+
+    def _team(self, call: str) -> Team:
+        return Team(self._spec, self._memory, call)
+
+    @contextlib.contextmanager
+    def _scope(self, stack: Iterable[FrameType]) -> Iterator[Scope]:
+        with (
+            frames.opened(_functions(stack)) as homes,
+            self._hold.jobs_random_state(),
+            _plain_modes(),
+        ):
+            yield self._new_scope(list(homes.values()))
+
+    def _new_scope(self, functions: list[dict[str, Any]]) -> Scope:
+        homes = [self._shell.user_ns, *functions]
+        return Scope(homes, self._shell.user_ns_hidden, self._hold.variables())
+
+
+def _functions(stack: Iterable[FrameType]) -> list[FrameType]:
+    """The user's, outermost first. `stack` starts with the innermost."""
+    files = ((frame, frame.f_code.co_filename) for frame in stack)
+    own = (frame for frame, file in files if not (is_plumbing(file) or is_library(file)))
+    return [frame for frame in own if frame.f_code.co_flags & inspect.CO_OPTIMIZED][::-1]
+
+
+@contextlib.contextmanager
+def _plain_modes() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,141 @@
+"""Which snapshots a pool has. Each keeper holds a copy of the catalog, and the newest copy counts.
+
+A snapshot enters it only when all ranks have written their parts, and a keeper frees the memory
+that it does not list. So whenever a rank dies, each listed snapshot is whole.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from nbdist.errors import SpecError
+from nbdist.wire.messages import Request
+
+UNNAMED = "unnamed"
+AUTOMATIC = "death-"
+_LISTED_NAMES = 8
+
+
+def check_name(name: object) -> str:
+    """For a snapshot of the user's."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.=+-]*", name):
+        shown = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
+        raise SpecError(
+            f"a snapshot's name is a word such as warm or step-100, not {shown}. Variables are "
+            "named with --only model,step or only=['model', 'step']"
+        )
+    if name.startswith(AUTOMATIC):
+        raise SpecError(f"names that start with {AUTOMATIC} are for snapshots after a death")
+    return name
+
+
+def list_names(names: Collection[str]) -> str:
+    shown = ", ".join(f"`{name}`" for name in list(names)[:_LISTED_NAMES])
+    return shown + f" and {len(names) - _LISTED_NAMES} more" * (len(names) > _LISTED_NAMES)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The memory of one snapshot: a part for each rank, and one that each host's ranks share."""
+
+    number: int
+    sizes: Mapping[str, int]
+    is_written: bool = False  # Until then, the system has not handed out its pages.
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    slot: Slot
+    time: float
+    names: tuple[str, ...]  # Of what it holds.
+    steps: int | None  # Of its busiest optimizer.
+    # Only for one that was taken after a death:
+    digest: bytes = b""
+    restored: bool = False
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.name.startswith(AUTOMATIC)
+
+    @property
+    def contents(self) -> str:
+        steps = (
+            f" after {self.steps:,} optimizer step{'s' * (self.steps != 1)}" if self.steps else ""
+        )
+        return list_names(self.names) + (" before any optimizer step" if self.steps == 0 else steps)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    version: int = 0
+    records: tuple[Record, ...] = ()  # The latest comes last.
+    spare: Slot | None = None  # Where the next is written. Fresh memory is several times slower.
+
+    @property
+    def slots(self) -> set[int]:
+        slots = [self.spare, *(record.slot for record in self.records)]
+        return {slot.number for slot in slots if slot}
+
+    def require(self, name: str | None) -> Record:
+        """None asks for the latest."""
+        for record in reversed(self.records):
+            if name in (None, record.name):
+                return record
+        if not self.records:
+            raise SpecError("this pool has no snapshot; %nbdist snapshot takes one")
+        others = list_names([record.name for record in reversed(self.records)])
+        raise SpecError(f"there is no snapshot {name!r}; the pool has {others}")
+
+    def with_spare(self, slot: Slot | None) -> Catalog:
+        return Catalog(self.version + 1, self.records, slot)
+
+    def with_record(self, new: Record) -> Catalog:
+        """What a name held before becomes the spare, since that name is likely to come again."""
+        old = next((record for record in self.records if record.name == new.name), None)
+        kept = [r for r in self.records if r is not old and not (new.is_automatic and r.restored)]
+        spare = old.slot if old and old.slot != new.slot else None
+        return Catalog(self.version + 1, (*kept, new), spare)
+
+    def with_restored(self, record: Record) -> Catalog:
+        records = (replace(r, restored=True) if r == record else r for r in self.records)
+        return Catalog(self.version + 1, tuple(records), self.spare)
+
+    def without(self, names: Collection[str]) -> Catalog:
+        return Catalog(self.version + 1, tuple(r for r in self.records if r.name not in names))
+
+
+def newest(catalogs: Iterable[Catalog]) -> Catalog:
+    return max(catalogs, key=lambda catalog: catalog.version, default=Catalog())
+
+
+@dataclass(frozen=True)
+class Report:
+    """On a snapshot that was taken or restored."""
+
+    record: Record
+    notes: tuple[str, ...] = ()
+
+
+# To a keeper
+
+
+@dataclass(frozen=True)
+class SyncCatalog(Request[Catalog]):
+    """It takes this one if it is newer, and answers with the one that it then has."""
+
+    catalog: Catalog = field(default_factory=Catalog)
+
+
+@dataclass(frozen=True)
+class OpenPart(Request[str]):
+    """The answer is a path to the memory. Only the spare slot's parts are made if missing."""
+
+    slot: int
+    part: str

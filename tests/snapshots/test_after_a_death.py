@@ -1,0 +1,104 @@
+"""The snapshot that nbdist takes when a rank dies, and the way back that the error gives."""
+
+import re
+
+import pytest
+
+from tests.snapshots.cells import STATE
+
+RANKS = 3
+
+
+def lines_in(error):
+    return re.findall(r"^ +(%nbdist rollback .*|nbdist\.rollback.*)", error, re.MULTILINE)
+
+
+@pytest.mark.parametrize("dead", [(0,), (1, 2)])
+def test_a_ddp_run_goes_on_after_building_again(kernel, training, dead):
+    training.build()
+    training.train(3)
+    warm = training.mark(buffers=False)
+    error = training.kill(*dead)
+    assert "after 3 optimizer steps" in error and re.search("random state of rank.* is lost", error)
+    (line,) = lines_in(error)
+    assert "there is no `model`" in kernel.run(line, raises="UsageError").stderr
+    training.build("seed=1")
+    assert "random state was lost" in kernel.run(line).stdout
+    assert training.mark(buffers=False) == warm
+    training.train(2)
+    assert len({mark for mark, *_ in training.mark(buffers=False)}) == 1
+
+
+def test_a_second_death_does_not_cost_the_first_snapshot(kernel, training):
+    training.build()
+    kernel.run("%nbdist snapshot mine")
+    training.train(2)
+    warm = training.mark(buffers=False)
+    training.kill(2)
+    training.build("seed=1")
+    assert lines_in(training.kill(1)) == ["%nbdist rollback death-2", "%nbdist rollback death-1"]
+    training.build()
+    kernel.run("%nbdist rollback death-1")
+    assert training.mark(buffers=False) == warm
+    training.train(1)
+    training.kill(0)
+    assert training.listed() == ["mine", "death-2", "death-3"]
+
+
+def test_survivors_that_are_a_step_apart_are_saved_and_others_are_not(kernel, training):
+    training.build()
+    training.train(1)
+    training.on_ranks("model(torch.ones(8, 8)).sum().backward()\nif rank == 1: optimizer.step()")
+    ahead = training.mark(buffers=False)[1]
+    (line,) = lines_in(training.kill(2))
+    training.build()
+    kernel.run(line)
+    assert training.mark(buffers=False) == [ahead] * RANKS
+
+    training.on_ranks("model.module[0].weight.data += rank")
+    assert "`model` differs between the survivors" in training.kill(2)
+    assert training.listed() == ["death-1"]
+
+
+def test_a_sharded_run_goes_back_to_its_last_snapshot(kernel, training):
+    training.build("'fsdp2'")
+    error = training.kill(1)
+    assert "is sharded" in error and "nbdist.snapshot()" in error and not lines_in(error)
+    training.build("'fsdp2'")
+    warm = training.train(2)
+    training.on_ranks("nbdist.snapshot()")
+    training.train(1)
+    (line,) = lines_in(training.kill(0))
+    training.build("'fsdp2', seed=3")
+    kernel.run(line)
+    assert training.mark() == warm
+
+
+def test_a_functions_own_model_is_saved_too(kernel, training):
+    kernel.run(f"""
+def run(local_rank, line):
+    {STATE} = build()
+    if line:
+        eval(line)
+        return scheduler.last_epoch
+    train({STATE}, 2)
+    die(1)
+""")
+    (line,) = lines_in(kernel.run("pool.run(run, '')", raises="RankDiedError").traceback)
+    assert kernel.eval(f"list(pool.run(run, {line!r}))") == [2] * RANKS
+
+
+def test_a_death_in_a_snapshot_leaves_the_one_before(kernel, training):
+    training.build("'fsdp2'")
+    warm = training.train(1)
+    training.on_ranks("nbdist.snapshot(); nbdist.snapshot()")
+    training.train(1)
+    training.on_ranks(
+        "from nbdist.engine.snapshots import parts\n"
+        "if rank == 1: parts.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "nbdist.snapshot()",
+        raises="RankDiedError",
+    )
+    training.build("'fsdp2'")
+    kernel.run("%nbdist rollback")
+    assert training.mark() == warm

@@ -1,0 +1,187 @@
+"""Snapshots and rollbacks, from the magics and from code on the ranks."""
+
+import re
+
+import psutil
+import pytest
+
+from tests.snapshots.cells import STATE
+
+RANKS = 3
+WEIGHT_BYTES = 4 * 375_000
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp2", "tp"])
+def test_training_on_from_a_rollback_is_bit_for_bit_the_same(kernel, training, how):
+    training.build(repr(how))
+    kernel.run("%nbdist snapshot new")
+    warm = training.train(3)
+    said = kernel.run("%nbdist snapshot warm").stdout
+    assert "`model`, `optimizer`, `scheduler` after 3 optimizer steps" in said and "MiB" in said
+    first = training.train(3)
+    pointers = "[getattr(p, '_local_tensor', p).data_ptr() for p in model.parameters()]"
+    before = kernel.ranks(pointers)
+    training.on_ranks("model(torch.full((8, 8), torch.nan)).sum().backward(); optimizer.step()")
+    assert "loader's position" in kernel.run("%nbdist rollback").stdout
+    assert training.mark() == warm and kernel.ranks(pointers) == before
+    assert training.train(3) == first
+    kernel.run("%nbdist rollback new")
+    assert training.train(3) == warm
+
+    training.build(f"{how!r}, seed=5")
+    kernel.run("%nbdist rollback warm")
+    assert training.mark() == warm
+    assert training.train(1) != warm
+
+
+def test_a_rollback_that_does_not_fit_changes_nothing_and_offers_the_rest(kernel, training):
+    training.build()
+    training.on_ranks("probe = nn.Linear(2, 2); other = nn.Linear(2, 2)")
+    warm = training.train(2)
+    kernel.run("%nbdist snapshot")
+    later = training.train(1)
+    training.on_ranks("probe = nn.Linear(2, 3)\nif rank == 2: del other")
+    said = kernel.run("%nbdist rollback", raises="UsageError").stderr
+    assert "`probe.weight` was float32 of shape (2, 2), and is now float32 of shape (3, 2)" in said
+    assert "on rank 2, there is no `other`" in said
+    assert training.mark() == later
+    kernel.run(re.search("%nbdist rollback .*", said)[0])
+    assert training.mark() == warm
+
+
+def test_an_optimizer_of_the_old_model_or_of_another_class_is_refused(kernel, training):
+    training.build()
+    kernel.run("%nbdist snapshot")
+    training.on_ranks("model = wrap(network(), 'ddp')")
+    assert "make it again" in kernel.run("%nbdist rollback", raises="UsageError").stderr
+    training.on_ranks("optimizer = torch.optim.SGD(model.parameters())")
+    assert "AdamW" in kernel.run("%nbdist rollback", raises="UsageError").stderr
+
+
+def test_a_load_that_fails_on_one_rank_is_undone_on_all(kernel, training):
+    training.build()
+    training.on_ranks(
+        "class Fussy:\n"
+        "    def state_dict(self): return {'n': self.n}\n"
+        "    def load_state_dict(self, saved):\n"
+        "        assert rank != 1 or saved['n'], 'not zero'\n"
+        "        self.n = saved['n']\n"
+        "fussy = Fussy(); fussy.n = 0; nbdist.snapshot(); fussy.n = 1"
+    )
+    later = training.train(2)
+    assert "on rank 1, `fussy`" in kernel.run("%nbdist rollback", raises="UsageError").stderr
+    assert training.mark() == later and kernel.ranks("fussy.n") == [1] * RANKS
+
+
+def test_named_variables_and_generators(kernel, training):
+    draws = "[random.random(), numpy.random.rand(), torch.rand(1).item(), noise.random()]"
+    training.on_ranks(
+        "step, losses, noise = rank, [1.0], numpy.random.default_rng(rank)\n"
+        "weights = [torch.ones(2, requires_grad=True)]; held = weights[0]; big = numpy.ones(50_000)"
+    )
+    kernel.run("%nbdist snapshot mine --only step, losses,noise weights big")
+    first = kernel.ranks(draws)
+    training.on_ranks("step = 9; losses.append(2.0); held.data += 1; big += 1")
+    kernel.run("%nbdist rollback mine")
+    assert kernel.ranks(draws) == first
+    now = kernel.ranks("step, losses, weights[0] is held, held.tolist(), float(big.sum())")
+    assert now == [(rank, [1.0], True, [1.0, 1.0], 50_000) for rank in range(RANKS)]
+
+
+def test_a_loop_in_a_function_goes_back_on_a_nan(kernel, training):
+    kernel.run(f"""
+def loop(local_rank, spoil):
+    {STATE} = build()
+    step = 0
+    while step < 6:
+        if step % 2 == 0:
+            nbdist.snapshot(only="{STATE}, step")
+        train({STATE}, 1)
+        step += 1
+        if spoil and step == 4:
+            model.module[0].weight.data.fill_(torch.nan)
+            nbdist.rollback()
+            spoil = step != 2
+    return mark({STATE})
+""")
+    assert kernel.eval("list(pool.run(loop, True)) == list(pool.run(loop, False))")
+    assert training.listed() == ["unnamed"]
+
+
+def test_replicas_are_kept_once_unless_they_differ(kernel, training):
+    size = "pool._control.catalog().records[-1].slot.size"
+    training.build()
+    training.train(1)
+    kernel.run("%nbdist snapshot")
+    assert 3 * WEIGHT_BYTES < kernel.eval(size) < 3.5 * WEIGHT_BYTES
+    parted = kernel.ranks(f"model.module[4].weight.data[300, 7] += rank\nmark({STATE})")
+    kernel.run("%nbdist snapshot")
+    assert kernel.eval(size) > 5 * WEIGHT_BYTES
+    training.train(1)
+    kernel.run("%nbdist rollback")
+    assert training.mark() == parted
+
+
+def test_the_magics_act_between_two_steps_of_a_job(kernel, training):
+    training.build()
+    kernel.run(
+        "%%prun --background\nseen, going = {}, True\n"
+        "while going:\n"
+        "    model(torch.randn(8, 8)).square().mean().backward()\n"
+        "    optimizer.step(); optimizer.zero_grad(); scheduler.step()\n"
+        f"    seen.setdefault(scheduler.last_epoch, []).append(mark({STATE}))"
+    )
+    kernel.run("job = _\n%nbdist snapshot")
+    (then,) = {int(n) for n in re.findall(r"after (\d+)", kernel.run("%nbdist snapshots").stdout)}
+    kernel.run("%%prun --now\ntorch.rand(5);")
+    kernel.run("%nbdist rollback")
+    kernel.run("%%prun --now\nglobal going\ngoing = False")
+    kernel.run("job.result()")
+    for first, second in kernel.ranks(f"seen[{then + 1}]"):
+        assert first == second
+
+
+def test_what_does_not_fit_in_memory_is_refused(kernel, training):
+    training.build()
+    kernel.run("%nbdist snapshot kept")
+    training.on_ranks("huge = torch.zeros(1).expand(2**42)")
+    said = kernel.run("%nbdist snapshot kept --only huge", raises="UsageError").stderr
+    assert re.search(r"needs 48.0 TiB of memory, and the host has [\d.]+ [GM]iB", said)
+    kernel.run("%nbdist rollback kept")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("rollback", "has no snapshot"),
+        ("snapshot", "reach no model"),
+        ("snapshot model,step", "--only"),
+        ("snapshot death-1", "after a death"),
+        ("snapshot a --only nothing", "there is no `nothing`"),
+        ("snapshot a --only exit()", "not a list of variables"),
+        ("snapshot a --onyl rank", "Did you mean --only"),
+        ("snapshots --drop b", "has no snapshot"),
+    ],
+)
+def test_mistakes_are_explained(kernel, training, line, words):
+    assert words in kernel.run(f"%nbdist {line}", raises="UsageError").stderr
+
+
+def test_memory_is_freed_by_a_drop_and_with_the_pool(kernel, training):
+    def held():
+        maps = (m for p in kernel.process.children(True) for m in p.memory_maps(False))
+        return sum(m.size for m in maps if "memfd:nbdist" in m.path)
+
+    training.build()
+    before = held()
+    kernel.run("%nbdist snapshot a\n%nbdist snapshot b\n%nbdist snapshot b")
+    assert held() > before + 3 * WEIGHT_BYTES
+    kernel.run("%nbdist snapshots --drop a")
+    assert training.listed() == ["b"]
+    kernel.run("%nbdist snapshots --drop b")
+    assert held() == before
+    kernel.run("%nbdist snapshot last")
+    processes = kernel.process.children(True)
+    assert "snapshots end with it: last" in kernel.run("%nbdist stop").stderr
+    assert not psutil.wait_procs(processes, 10)[1]
+    kernel.run("%nbdist restart")
