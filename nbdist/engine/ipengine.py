@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tqdm.std
@@ -62,7 +63,8 @@ class Engine(IPEngine):  # type: ignore[misc]
 
     async def complete_registration(self, *args: Any) -> None:
         path = list(sys.path)
-        await super().complete_registration(*args)
+        with _hidden("debugpy"):  # Half of a rank's start, for a debugger that nothing can reach.
+            await super().complete_registration(*args)
         sys.path[:] = path
         # Text bars, which the notebook labels by rank. tqdm.auto would choose widgets in a kernel.
         self.kernel.shell.config.pop("IPKernelApp", None)
@@ -145,6 +147,17 @@ class Engine(IPEngine):  # type: ignore[misc]
 
 def _is_ours(frames: list[Any]) -> bool:
     return len(frames) > 2 and len(frames[-2]) == len(MAGIC) and frames[-2].bytes == MAGIC
+
+
+@contextlib.contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if modules.get(module) is None:
+            del modules[module]
 
 
 def _leave_out_own_exit_handlers() -> None:

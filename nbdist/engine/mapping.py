@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbdist.engine import seeding, tasks
 from nbdist.engine.items import marking
 from nbdist.spmd.where import get_device, synchronize_device
+from nbdist.values import kinds
 from nbdist.wire.codec import encode, main_namespace
 from nbdist.wire.messages import Failure
 from nbdist.wire.snapshot import IMMUTABLE, snapshot
@@ -26,6 +27,7 @@ class Outcome(NamedTuple):
     seconds: float
     failure: str  # What the item after those raised, if it did.
     errors: dict[int, Failure]  # By index, in a map that goes on. Their results are None.
+    trained: tuple[str, ...] = ()  # The notebook's models whose weights these items changed.
 
 
 @dataclass
@@ -80,6 +82,7 @@ def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome
     errors: dict[int, Failure] = {}
     size, failure = 0, ""
     with marking() as mark, state.own_names(), seeding.by_item(state.seed) as reseed:
+        weights = _versions(state.names)
         began = time.perf_counter()
         for index, item in enumerate(items, start):
             try:
@@ -99,9 +102,21 @@ def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome
             results.append(result)
             if size >= BATCH_BYTES or time.perf_counter() - began > _BATCH_SECONDS:
                 break
+        trained = tuple(n for n, now in _versions(weights).items() if now != weights[n])
     if not failure:
         synchronize_device()
-    return Outcome(results, time.perf_counter() - began, failure, errors)
+    return Outcome(results, time.perf_counter() - began, failure, errors, trained)
+
+
+def _versions(names: Iterable[str]) -> dict[str, int]:
+    """How often each model's weights have been written to. Inference tensors do not count that."""
+    found, namespace = {}, main_namespace()
+    for name in names:
+        model: Any = namespace.get(name)
+        if kinds.is_model(model):
+            with contextlib.suppress(RuntimeError):
+                found[name] = sum(parameter._version for parameter in model.parameters())
+    return found
 
 
 def _describe(error: BaseException) -> Failure:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import enum
 import functools
 import linecache
 import sys
@@ -58,6 +59,8 @@ class ModuleSettings:
             for part in _definitions(value):
                 if type(part) is FunctionType:
                     words.update(definitions.globals_of(part.__code__).words)
+                elif issubclass(part, enum.Enum):  # Its members cannot be set.
+                    continue
                 elif scopes.is_users_module(part.__module__) and "<" not in part.__qualname__:
                     tables.setdefault(f"{part.__module__}:", sys.modules[part.__module__])
                     tables.setdefault(f"{part.__module__}:{part.__qualname__}.", part)

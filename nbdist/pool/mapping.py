@@ -35,6 +35,10 @@ _PLAIN = IMMUTABLE | {str, bytes}
 _SHOW_PROGRESS_SECONDS = 1.0
 _REDRAW_SECONDS = 0.2
 _FAILURES_TOLD = 5
+_SHARED_MODEL = (
+    "an item changed the weights of `{name}`, and the next item on that rank starts from them. "
+    "For independent trials, make the model in the function, or train copy.deepcopy({name})"
+)
 _SOLO = m.Run(0, solo=True)
 
 
@@ -281,6 +285,8 @@ class Map:
                 self._lose(batch, error, next((d.item for d in ended.deaths.values()), None))
             return
         (rank,) = ended.ranks
+        for name in outcome.trained:
+            self._console.note(_SHARED_MODEL.format(name=name))
         for index, failure in outcome.errors.items():
             outcome.results[index - batch.start] = report.item_error(index, rank, failure)
             self._count_failure(f"item {index}", f"{failure.kind}: {failure.message}")

@@ -552,3 +552,9 @@ def test_the_notebooks_logging_level_leaves_the_ranks_free_to_configure_their_ow
     kernel.run("import logging\nlogging.root.setLevel('INFO')")
     assert kernel.ranks("logging.root.handlers, logging.root.level") == [([], 20)] * 2
     kernel.run("logging.root.setLevel('WARNING')")
+
+
+def test_an_enum_of_a_users_module_is_the_ranks_own(kernel):
+    (kernel.folder / "colours.py").write_text("import enum\nclass Colour(enum.Enum): RED = 1")
+    kernel.run("from colours import Colour\nchosen = Colour.RED")
+    assert kernel.ranks("chosen is Colour.RED") == [True, True]

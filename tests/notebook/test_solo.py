@@ -114,3 +114,19 @@ def test_a_deadlock_after_destroy_process_group_is_explained(kernel):
     kernel.run(f"%%prun --solo --ranks 0\n{evaluate}")
     kernel.run("%%prun\ntotal(1)")
     assert "destroy_process_group" not in kernel.run(code, "DeadlockError").traceback
+
+
+def test_trials_that_share_a_model_and_a_solo_model_in_the_pool_are_told(kernel):
+    kernel.run("base = one_weight()")
+    assert not kernel.run("list(pool.map(lambda t: train(copy.deepcopy(base), t), [1, 2]))").stderr
+    assert "`base`" in kernel.run("list(pool.map(lambda t: train(base, t), [1, 2]))").stderr
+    assert not kernel.run("%%prun --solo\nlone = DDP(one_weight()); train(lone, rank)").stderr
+    assert not kernel.run("%%prun\nlone.module.weight").stderr
+    assert "no other rank" in kernel.run("%%prun\ntrain(lone, rank)").stderr
+
+
+def test_a_compiled_function_sees_the_world_that_it_runs_in(kernel):
+    code = "sized = torch.compile(lambda x: x * dist.get_world_size(), backend='eager')"
+    kernel.run(f"%%prun\n{code}")
+    for flags, size in [("", 2), ("--solo", 1), ("", 2), ("--solo", 1)]:
+        assert kernel.ranks("sized(torch.ones(1)).item()", flags) == [size] * 2

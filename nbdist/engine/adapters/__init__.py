@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from nbdist.engine.adapters import (
     accelerate,
+    dynamo,
     ignite,
     lightning,
     logs,
@@ -19,5 +20,14 @@ from nbdist.wire.launch import RankSpec
 
 def install(spec: RankSpec) -> None:
     """Called once, before the rank's process group is first made."""
-    for adapter in (process_group, run_magic, logs, accelerate, transformers, lightning, ignite):
+    for adapter in (
+        process_group,
+        run_magic,
+        logs,
+        dynamo,
+        accelerate,
+        transformers,
+        lightning,
+        ignite,
+    ):
         adapter.install(spec)

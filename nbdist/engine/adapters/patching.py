@@ -15,7 +15,7 @@ Patch = Callable[[Any], None]
 
 class _Watcher:
     def __init__(self) -> None:
-        self.patches: dict[str, Patch] = {}
+        self.patches: dict[str, list[Patch]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self.patches:
@@ -28,7 +28,8 @@ class _Watcher:
             def _(execute: Patch, module: Any) -> None:
                 execute(module)
                 if module.__name__ == name:  # One loader may serve many modules.
-                    self.patches[name](module)
+                    for patch in self.patches[name]:
+                        patch(module)
 
         return spec
 
@@ -40,7 +41,7 @@ def after_import(name: str, patch: Patch) -> None:
     """`patch` gets the module before anyone can import a name from it."""
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
-    _watcher.patches[name] = patch
+    _watcher.patches.setdefault(name, []).append(patch)
     if name in sys.modules:
         patch(sys.modules[name])
 

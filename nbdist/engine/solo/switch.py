@@ -50,7 +50,8 @@ class Switch:
         is_users_code = request.cell is not None or request.passes_local_rank
         if not (request.solo or (self._job_is_solo and is_users_code)):
             self._world.tidy()
-            return work()
+            with replicas.watched(self._note):
+                return work()
         self._used_pools_group = False
         self._enter()
         try:
