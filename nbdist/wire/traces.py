@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from nbdist.values.spans import Spans
 from nbdist.wire.messages import Request
 from nbdist.wire.traffic import Frame
+
+if TYPE_CHECKING:  # Importing NumPy would hold up a pool's start.
+    from nbdist.values.spans import Spans
 
 MESSAGE = "message"  # The name of both a send and a receive.
 OF_JOB = "job"  # The key of the trace of a job that was running already.
