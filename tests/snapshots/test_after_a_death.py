@@ -95,7 +95,7 @@ def test_a_death_in_a_snapshot_leaves_the_one_before(kernel, training):
     training.train(1)
     training.on_ranks(
         "from nbdist.engine.snapshots import parts\n"
-        "if rank == 1: parts.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "if rank == 1: parts.write_manifest = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
         "nbdist.snapshot()",
         raises="RankDiedError",
     )

@@ -122,6 +122,18 @@ def test_replicas_are_kept_once_unless_they_differ(kernel, training):
     assert training.mark() == parted
 
 
+def test_a_repeated_snapshot_is_of_the_tensors_that_are_there_now(kernel, training):
+    training.on_ranks(
+        "a, b = torch.full((9,), rank), torch.full((9,), 7)\n"
+        "for _ in range(3): nbdist.snapshot(only='a, b')\n"
+        "a, b = b, a.add_(10)\n"
+        "nbdist.snapshot(only='a, b')\n"
+        "a = b = None\n"
+        "nbdist.rollback()"
+    )
+    assert kernel.ranks("int(a[0]), int(b[0])") == [(7, rank + 10) for rank in range(RANKS)]
+
+
 def test_the_magics_act_between_two_steps_of_a_job(kernel, training):
     training.build()
     kernel.run(

@@ -61,7 +61,8 @@ def _dtensor() -> Any:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    found: torch.Tensor = tensor._local_tensor if type(tensor) is _dtensor() else tensor
+    is_sharded = type(tensor) not in _PLAIN and type(tensor) is _dtensor()
+    found: torch.Tensor = tensor._local_tensor if is_sharded else tensor
     return found
 
 

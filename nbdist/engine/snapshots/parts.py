@@ -7,15 +7,17 @@ a host's part    the tensors that are equal on all ranks. Each of the host's ran
 from __future__ import annotations
 
 import pickle
+import weakref
 from array import array
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from nbdist.engine.snapshots.entries import Capture, Entry
 from nbdist.engine.snapshots.memory import Block
-from nbdist.engine.snapshots.packing import Stored, Table, Unpacker
+from nbdist.engine.snapshots.packing import Stored, Table, Unpacker, identity
+from nbdist.spmd.where import synchronize_device
 
 _ALIGNMENT = 64
 _MANIFEST_STEP = 1 << 16  # Its size varies a little, and a part is reused only at the same size.
@@ -85,21 +87,63 @@ def share_of(total: int, rank: int, writers: Collection[int]) -> range:
     return range(place * each, (place + 1) * each)
 
 
+class Writer:
+    """Writes a rank's tensors. The caller waits for the GPU.
+
+    Finding the state takes Python about as long as a GPU takes to copy it. So the last snapshot's
+    tensors start moving first, and those that turn out to be right are not copied again.
+    """
+
+    def __init__(self) -> None:
+        self._size = 0  # Of the part that it wrote last.
+        self._last: list[tuple[weakref.ref[torch.Tensor], int, Stored]] = []
+        self._ahead: set[tuple[Any, ...]] = set()
+
+    def start_ahead(self, spare: Block | None) -> None:
+        self._ahead = set()
+        if spare is None or len(spare.data) != self._size:
+            return
+        for reference, offset, stored in self._last:
+            tensor = reference()
+            if tensor is not None and (tensor.dtype, tensor.shape) == stored[:2]:
+                spare.view(offset, *stored[:3]).copy_(tensor, non_blocking=True)
+                self._ahead.add(_stamp(tensor, offset, stored))
+
+    def write_own(self, own: Block, table: Table, manifest: Manifest, pickled: bytes) -> None:
+        start = _start(len(pickled))
+        places = [
+            (tensor, start + manifest.offsets[index], table.stored[index])
+            for index, tensor in enumerate(table.tensors)
+            if index not in manifest.shared
+        ]
+        left = [place for place in places if _stamp(*place) not in self._ahead]
+        if len(places) - len(left) < len(self._ahead):
+            synchronize_device()  # A wrong one must not land on top of what follows.
+        write_manifest(own, pickled)
+        for tensor, offset, stored in left:
+            own.view(offset, *stored[:3]).copy_(tensor, non_blocking=True)
+        self._size, self._ahead = len(own.data), set()
+        self._last = [(weakref.ref(t), at, s) for t, at, s in places if not t.is_inference()]
+
+
+def _stamp(tensor: torch.Tensor, offset: int, stored: Stored) -> tuple[Any, ...]:
+    version = None if tensor.is_inference() else tensor._version
+    return offset, stored.stride, identity(tensor), version
+
+
 def write_manifest(own: Block, pickled: bytes) -> None:
     framed = len(pickled).to_bytes(_HEADER_BYTES, "little") + pickled
     own.data.numpy().data[: len(framed)] = framed
 
 
-def write(table: Table, manifest: Manifest, own: Block, host: Block | None, share: range) -> None:
-    """The caller waits for the GPU."""
-    for index, tensor in enumerate(table.tensors):
-        offset, stored = manifest.offsets[index], table.stored[index]
-        if index not in manifest.shared:
-            own.view(offset, *stored[:3]).copy_(tensor, non_blocking=True)
-        elif host and (low := max(offset, share.start)) < min(offset + tensor.nbytes, share.stop):
-            size = stored.dtype.itemsize
-            source = table.flat(index)[(low - offset) // size : (share.stop - offset) // size]
-            host.view(low, stored.dtype, source.shape, (1,)).copy_(source, non_blocking=True)
+def write_share(host: Block, table: Table, manifest: Manifest, share: range) -> None:
+    for index in manifest.shared:
+        offset, dtype = manifest.offsets[index], table.stored[index].dtype
+        low, high = max(offset, share.start), min(offset + table.tensors[index].nbytes, share.stop)
+        if low < high:
+            first, last = ((end - offset) // dtype.itemsize for end in (low, high))
+            source = table.flat(index)[first:last]
+            host.view(low, dtype, source.shape, (1,)).copy_(source, non_blocking=True)
 
 
 def read(own: Block, host: Block | None, device: torch.device) -> tuple[Manifest, Unpacker]:

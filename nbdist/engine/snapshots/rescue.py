@@ -12,6 +12,7 @@ from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import saving
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.loading import rollback_line
+from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.saving import Loan
 from nbdist.engine.snapshots.scope import GENERATOR, Scope, is_within
 from nbdist.engine.snapshots.team import Team, describe
@@ -114,7 +115,7 @@ def _save(
         borrowers = frozenset(range(len(team.hosts))).difference(kept)
         if team.rank in replaced:
             capture.random = b""
-        slot = saving.write(team, capture, alike, Loan(kept[0], borrowers, lent))
+        slot = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
         taken = [r.name.removeprefix(AUTOMATIC) for r in team.catalog.records if r.is_automatic]
         name = f"{AUTOMATIC}{max(map(int, taken), default=0) + 1}"
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from nbdist.engine.snapshots import memory, parts
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.memory import Block
-from nbdist.engine.snapshots.parts import host_part, rank_part
+from nbdist.engine.snapshots.parts import Writer, host_part, rank_part
 from nbdist.engine.snapshots.scope import Scope
 from nbdist.engine.snapshots.team import Team
 from nbdist.errors import SpecError
@@ -32,11 +32,14 @@ class Loan(NamedTuple):
     names: frozenset[str]
 
 
-def take(team: Team, scope: Scope, name: str, only: Sequence[str] | None) -> Report:
+def take(team: Team, writer: Writer, scope: Scope, name: str, only: Sequence[str] | None) -> Report:
     capture = Capture(scope)
     shares_a_host = len(set(team.hosts)) < len(team.hosts)
 
     def look() -> tuple[list[str], int | None, list[str], dict[str, bytes]]:
+        spare = team.catalog.spare
+        is_ready = spare and spare.is_written
+        writer.start_ahead(open_parts(team, spare)[0] if spare and is_ready else None)
         capture.add_all(only)
         samples = capture.samples() if shares_a_host else {}
         return [entry.name for entry in capture.entries], capture.steps, capture.notes, samples
@@ -49,7 +52,7 @@ def take(team: Team, scope: Scope, name: str, only: Sequence[str] | None) -> Rep
         )
     if alike := equal(samples):  # Replicas can part, and one copy of them would then be wrong.
         alike = equal(team.together(lambda: capture.digests(alike)))
-    slot = write(team, capture, alike)
+    slot = write(team, writer, capture, alike)
     record = Record(name, slot, time.time(), union(names), steps[0])
     team.publish(team.catalog.with_record(record))
     return Report(record, team.gather_notes(list(notes)))
@@ -63,7 +66,9 @@ def equal(digests: Sequence[Mapping[str, bytes]]) -> list[str]:
     return sorted(n for n, own in digests[0].items() if all(d.get(n) == own for d in digests))
 
 
-def write(team: Team, capture: Capture, alike: Collection[str], loan: Loan | None = None) -> Slot:
+def write(
+    team: Team, writer: Writer, capture: Capture, alike: Collection[str], loan: Loan | None = None
+) -> Slot:
     """Fills the spare slot. The entries in `alike` are kept once a host."""
     borrowers = loan.borrowers if loan else frozenset()
     manifest = parts.lay_out(capture, alike)
@@ -72,18 +77,22 @@ def write(team: Team, capture: Capture, alike: Collection[str], loan: Loan | Non
         if lent and team.rank in borrowers:
             entries = [entry for entry in lent.entries if entry.name in loan.names]
             manifest = lent._replace(entries=entries, random=capture.random, is_lent=True)
-    pickled = pickle.dumps(manifest)
+    pickled, spare = pickle.dumps(manifest), team.catalog.spare
     slot = _reserve(team, parts.own_size(manifest, pickled), manifest.shared_bytes)
     neighbours = [rank for rank, host in enumerate(team.hosts) if host == team.host]
     writers = set(neighbours) - borrowers
 
     def fill() -> None:
         own, host = open_parts(team, slot)
-        parts.write_manifest(own, pickled)
-        if team.rank in writers:
+        if team.rank in borrowers:
+            return parts.write_manifest(own, pickled)
+        if slot is not spare:
+            writer.start_ahead(None)
+        writer.write_own(own, capture.table, manifest, pickled)
+        if host:
             share = parts.share_of(manifest.shared_bytes, team.rank, writers)
-            parts.write(capture.table, manifest, parts.body(own), host, share)
-            synchronize_device()
+            parts.write_share(host, capture.table, manifest, share)
+        return synchronize_device()
 
     team.together(fill)
     if loan:
@@ -111,6 +120,7 @@ def _reserve(team: Team, own_bytes: int, shared_bytes: int) -> Slot:
         if need > room:
             raise SpecError(_no_room(team, host, need, room))
     slot = Slot(team.catalog.version + 1, sizes)
+    synchronize_device()  # A copy into the old spare may be under way.
     team.publish(team.catalog.with_spare(slot))
     team.share(None)  # Each rank has let go of the old spare.
     return slot

@@ -17,6 +17,7 @@ from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.snapshots import rescue, saving
 from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
+from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.scope import Scope, parse_names
 from nbdist.engine.snapshots.team import Team
 from nbdist.engine.steering import frames
@@ -25,6 +26,7 @@ from nbdist.engine.steering.hold import Hold
 from nbdist.engine.training import counters
 from nbdist.engine.uplink import Uplink
 from nbdist.errors import is_library, is_plumbing
+from nbdist.spmd.where import synchronize_device
 from nbdist.wire import messages as m
 from nbdist.wire.catalog import UNNAMED, Report, check_name
 from nbdist.wire.launch import RankSpec
@@ -42,13 +44,15 @@ class Service:
         self._interrupts = interrupts
         self._hold = hold
         self._memory = Memory(uplink.ask_keeper)
+        self._writer = Writer()
         self._survey: rescue.Survey | None = None
         counters.count_steps()
 
     def take(self, name: str | None, only: Only, in_code: bool = False) -> Report:
         name, names = UNNAMED if name is None else check_name(name), parse_names(only)
         with self._scope(callers(sys._getframe())) as scope:
-            report = saving.take(self._team(f"nbdist.snapshot({name!r})"), scope, name, names)
+            team = self._team(f"nbdist.snapshot({name!r})")
+            report = saving.take(team, self._writer, scope, name, names)
         for note in report.notes if in_code else ():
             self._uplink.send(m.Note(note))
         return report
@@ -91,6 +95,7 @@ class Service:
             return rescue.run(self._team("the snapshot after a death"), survey, replaced)
 
     def _team(self, call: str) -> Team:
+        synchronize_device()  # Another stream may still be updating the state.
         return Team(self._spec, self._memory, call)
 
     @contextlib.contextmanager
