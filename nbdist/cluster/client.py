@@ -7,13 +7,13 @@ from typing import Any
 
 from ipyparallel import Client
 
-from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.roster import Roster
 from nbdist.errors import NbdistError
 
 _REGISTRATION_SECONDS = 60
 
 
-def connect(cluster: Cluster, client: Any = None) -> Any:
+def connect(cluster: Roster, client: Any = None) -> Any:
     """A client that knows the current engine of every living rank."""
     if client is None or client._closed:
         client = Client(cluster.client_info, profile_dir=cluster.folder)

@@ -21,6 +21,7 @@ from nbdist.cluster import loop
 from nbdist.cluster.link import Gone, Link
 from nbdist.cluster.members import Host, Member
 from nbdist.cluster.processes import Process, module_command
+from nbdist.cluster.roster import Roster
 from nbdist.cluster.sites import Launch, LocalSite, Site
 from nbdist.cluster.wiring import Wiring
 from nbdist.devices.selection import default_backend
@@ -32,13 +33,10 @@ T = TypeVar("T")
 _TAIL_CHARACTERS = 4000
 
 
-class Cluster:
+class Cluster(Roster):
     def __init__(self, site: Site) -> None:
+        super().__init__(tempfile.mkdtemp(prefix="nbdist-"), is_local=isinstance(site, LocalSite))
         self.site = site
-        self.folder = tempfile.mkdtemp(prefix="nbdist-")
-        self.hosts: list[Host] = []
-        self.members: list[Member] = []
-        self.broken = ""  # Why nothing more can run.
         self.on_event: Callable[[int, m.Event], None] = lambda rank, event: None
         self.on_broken: Callable[[], None] = lambda: None
         self.controller: Process | None = None
@@ -46,16 +44,12 @@ class Cluster:
         self._wiring: Wiring | None = None
         self._hosts_changed = asyncio.Event()
 
-    @property
-    def client_info(self) -> dict[str, Any]:
-        assert self._wiring is not None
-        return self._wiring.client
-
     async def start(
         self, template: HostSpec, backend: str | None, status: Callable[[str], None]
     ) -> None:
         """Return when every engine answers. The process group comes after."""
         self._wiring = wiring = Wiring(await self.site.address(self.folder, status))
+        self.client_info = wiring.client
         self.hosts = [Host(name) for name in self.site.names]
         self._link = Link(wiring.client, self._on_event)
         spec = {"owner": os.getpid(), "folder": self.folder, "secret": wiring.secret}
@@ -95,7 +89,6 @@ class Cluster:
         backend = backend or ("nccl" if natural == {"nccl"} else "gloo")
         places = [(host, i) for host, hello in enumerate(hellos) for i in range(len(hello.devices))]
         pool_id = os.path.basename(self.folder)
-        local_site = isinstance(self.site, LocalSite)
         return [
             Member(
                 RankSpec(
@@ -109,7 +102,7 @@ class Cluster:
                     pool_id,
                     "",
                 ),
-                hellos[host].hostname if local_site else self.hosts[host].name,
+                hellos[host].hostname if self.is_local else self.hosts[host].name,
             )
             for rank, (host, local) in enumerate(places)
         ]
@@ -180,18 +173,6 @@ class Cluster:
         assert self._link is not None
         self._link.tell(self.members[rank].spec.address.encode(), request)
 
-    def tell_living(self, request: m.Request[Any]) -> None:
-        for rank in self.living():
-            self.tell(rank, request)
-
-    def reachable(self, ranks: Sequence[int]) -> list[int]:
-        """Those that are not on a lost host, if there are any."""
-        found = [rank for rank in ranks if not self.hosts[self.members[rank].host].lost]
-        return found or list(ranks)
-
-    def living(self) -> list[int]:
-        return [member.rank for member in self.members if member.ready]
-
     def _on_event(self, keeper: bytes, rank: int | None, event: m.Event) -> None:
         index = int(keeper.rpartition(b"-")[2])
         host = self.hosts[index]
@@ -220,7 +201,7 @@ class Cluster:
         heard, self._link.heard = self._link.heard, set()
         for index, host in enumerate(self.hosts):
             host.silent_checks = 0 if keeper_address(index) in heard else host.silent_checks + 1
-            if host.silent_checks >= SILENCE_SECONDS and not isinstance(self.site, LocalSite):
+            if host.silent_checks >= SILENCE_SECONDS and not self.is_local:
                 self._lose_host(index, f"it has been silent for {SILENCE_SECONDS} s")
         if not self.broken:
             asyncio.get_running_loop().call_later(1, self._watch_hosts)
@@ -233,7 +214,7 @@ class Cluster:
         self._hosts_changed.set()
         self._link.give_up(f"{host.name} is lost: {host.lost}", keeper_address(index))
         living = [member for member in self.members if member.host == index and not member.death]
-        if isinstance(self.site, LocalSite):
+        if self.is_local:
             for pid in filter(None, (member.pid for member in living)):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
@@ -269,8 +250,6 @@ class Cluster:
         self.on_broken()
 
     def close(self) -> None:
-        """From any thread but the IO loop's. Returns when processes and files are gone."""
-
         async def shut() -> None:
             self._shut("the pool is stopped")
 

@@ -12,7 +12,7 @@ from typing import Any
 from nbdist.cluster.cluster import Cluster
 from nbdist.wire import messages as m
 from nbdist.wire import remote_memory
-from nbdist.wire.parcel import PIECE_BYTES, Buffer, Label, Package, Parcel, Segment
+from nbdist.wire.parcel import PIECE_BYTES, Label, Package, Parcel, Segment
 
 _WINDOW = 4  # Pieces in flight to one process, which bounds the controller's memory.
 
@@ -58,9 +58,9 @@ class Courier:
         await self._in_pieces(segment.size, piece, lambda _, answer: answers.append(answer))
         return answers[-1]
 
-    async def receive(self, rank: int, parcel: Parcel) -> list[Buffer]:
+    async def receive(self, rank: int, parcel: Parcel) -> Package:
         if parcel.is_inline:
-            return parcel.open()
+            return parcel.keep()
         host = self._cluster.hosts[self._cluster.members[rank].host]
         try:
             if host.shares_memory:
@@ -71,14 +71,14 @@ class Courier:
         finally:  # Waited for, so that the next cell finds nothing of its own still held.
             await self._cluster.ask(rank, m.Release(tuple(label.id for label in parcel.labels)))
 
-    async def _gather(self, rank: int, parcel: Parcel, *, nearby: bool) -> list[Buffer]:
+    async def _gather(self, rank: int, parcel: Parcel, *, nearby: bool) -> Package:
         labels = [x if nearby else replace(x, path=None, place=None) for x in parcel.labels]
         fetched = {
             x.id: await (self._borrow(x.place, x.size) if x.place else self._download(rank, x))
             for x in labels
             if x.data is None and x.path is None
         }
-        return replace(parcel, labels=tuple(labels)).open(fetched)
+        return replace(parcel, labels=tuple(labels)).keep(fetched)
 
     async def _borrow(self, place: remote_memory.Place, size: int) -> Segment:
         memory = remote_memory.allocate(size)

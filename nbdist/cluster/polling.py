@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.roster import Roster
 from nbdist.wire import messages as m
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Poller:
     """Gives the answers that come in time. Who is late is not asked again, and counts next time."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Roster) -> None:
         self._cluster = cluster
         self._asked: dict[tuple[object, m.Request[Any]], asyncio.Future[Any]] = {}
 

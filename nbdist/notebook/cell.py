@@ -20,6 +20,7 @@ from nbdist.notebook.traces.report import Tracing
 from nbdist.pool.current import current_pool
 from nbdist.pool.device_pool import DevicePool
 from nbdist.pool.request import PoolRequest
+from nbdist.supervisor.call import Purpose
 from nbdist.supervisor.places import CELL_PREFIX
 from nbdist.values.fold import OPERATIONS, nearest_operation
 from nbdist.values.per_rank import PerRank
@@ -57,6 +58,9 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
         unchanged=session.nothing_ran_since_last_cell(),
         now=options.now,
     )
+    reduction = options.reduce if callable(op) else op
+    title = f"cell In[{shell.displayhook.prompt_count}]"
+    call = replace(call, purpose=Purpose(title, out=options.out, reduce=reduction))
 
     def finish(values: PerRank[Any]) -> Any:
         if options.background and (profile := profiles.report(call.results, options)):

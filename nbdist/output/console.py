@@ -16,10 +16,10 @@ from nbdist.output.merging import Merger
 from nbdist.output.outlet import Outlet
 from nbdist.output.overflow import TAIL_WIDTH, Overflow
 from nbdist.output.page import Display, Entry, page_for
-from nbdist.output.terminal import Terminal
+from nbdist.output.record import MAX_BYTES, Record
+from nbdist.output.terminal import TICK, Terminal
 from nbdist.wire.messages import Logged, Note, Printed, Publish
 
-TICK = 0.09  # A line waits one to two of these for other ranks to say the same.
 MAX_DISPLAYS = 500  # Later ones are shown as their text. Each costs Jupyter up to two messages.
 _CHART_PAUSE = 0.5
 _MAX_STREAM_CHANGES = 20  # In one tick. Each is a message, and Jupyter allows 1000 a second.
@@ -65,6 +65,35 @@ class Console:
         self._next_chart = 0.0
         self._used = self._ticking = self._closed = False
 
+    def catch_up(self, record: Record) -> None:
+        """Show what a call has shown elsewhere, and go on from there. The record becomes ours."""
+        with self._page.lock:
+            if record.is_cut:
+                self._say(f"... Only the last {MAX_BYTES >> 20} MiB of the output are kept.")
+            ticked = 0.0
+            for entry in record.entries:
+                for _ in range(int(min(2, (entry.time - ticked) / TICK))):
+                    ticked = entry.time
+                    self._release()
+                    self._merger.age()
+                match entry.rank, entry.event:
+                    case _, Note(text):
+                        self._notes.add(text)
+                        self.error(text)
+                    case int(rank), Printed(stream, text) if self._shows(rank):
+                        self._add_lines(rank, stream, text.split("\n"))
+                    case int(rank), Publish() as event:
+                        self.receive(rank, event)
+                self._used = True
+            self._terminals = {k: t for k, t in record.terminals.items() if self._shows(k[0])}
+            self._chart, self._chart_changed = record.chart, bool(record.chart.text())
+            self._next_chart = time.monotonic() + 2 * TICK
+            self._status = record.status or ""
+            self._wake()
+
+    def _shows(self, rank: int) -> bool:
+        return self._show is None or rank in self._show
+
     def receive(self, rank: int, event: Printed | Publish | Logged | Note) -> None:
         with self._page.lock:
             match event:
@@ -78,7 +107,7 @@ class Console:
                 case Publish(kind) if kind.startswith("comm_"):
                     if cell := self._outlet.cell:
                         cell.relay_comm(event, functools.partial(self._to_rank, rank))
-                case _ if self._show is not None and rank not in self._show:
+                case _ if not self._shows(rank):
                     return
                 case Printed(stream, text):
                     self._clear_if_waiting(rank)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+TICK = 0.09  # A line waits one to two of these for other ranks to say the same.
 MAX_LINE = 1 << 20  # A longer line is broken, which keeps the cost of appending to it bounded.
 
 # Every control sequence but colours, which front ends draw themselves.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from nbdist.cluster import loop
-from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.polling import Poller
+from nbdist.cluster.roster import Roster
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
 from nbdist.engine import tasks
@@ -17,8 +17,8 @@ from nbdist.pool import memory, traces
 from nbdist.supervisor.call import Call
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Cause
-from nbdist.supervisor.state import Phase, Status
-from nbdist.supervisor.supervisor import Supervisor
+from nbdist.supervisor.interface import Supervising
+from nbdist.supervisor.state import Status
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import messages as m
 from nbdist.wire.catalog import Catalog, Report, SyncCatalog, newest
@@ -28,7 +28,6 @@ from nbdist.wire.traffic import Snapshot
 
 _ANSWER_SECONDS = 0.3
 _STACKS_SECONDS = 2.0
-_AT_REST = (Status.IDLE, Status.FAILED)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Control:
     """Any thread may use it. The coroutines are for the IO loop, and wait for no main thread."""
 
     def __init__(
-        self, cluster: Cluster, supervisor: Supervisor, run_now: Callable[..., PerRank[Any]]
+        self, cluster: Roster, supervisor: Supervising, run_now: Callable[..., PerRank[Any]]
     ) -> None:
         self._run_now = run_now
         self.last_failed: list[int] = []  # Ranks that hold a failure's frames, the cause first.
@@ -71,41 +70,37 @@ class Control:
         self._poller = Poller(cluster)
 
     def status(self) -> PoolStatus:
-        state, members = self._supervisor.machine.state, self._cluster.members
-        silent, aside = state.silent(), state.aside
-        held = set(aside.held) if aside else set()
+        standing, members = self._supervisor.standing, self._cluster.members
         ranks = tuple(
             RankStatus(
                 member.rank,
                 member.hostname,
                 member.device,
-                Status.PAUSED if member.rank in held and rank.status in _AT_REST else rank.status,
+                standing.statuses[member.rank],
                 member.pid,
                 member.uuid,
-                rank.wait if rank.status is Status.WAITING else None,
-                member.rank in silent,
+                standing.waits[member.rank],
+                member.rank in standing.silent,
                 member.replacements,
                 member.last_output,
             )
-            for member, rank in zip(members, state.ranks, strict=True)
+            for member in members
         )
-        broken = self._cluster.broken
-        has_job = any(call.is_job and call.phase is Phase.RUNNING for call in state.calls)
-        backend = members[0].spec.backend
-        return PoolStatus(ranks, backend, broken or state.why, bool(broken), has_job)
+        broken, backend = self._cluster.broken, members[0].spec.backend
+        has_job = standing.has_job and not broken
+        return PoolStatus(ranks, backend, broken or standing.trouble, bool(broken), has_job)
 
     @property
     def is_paused(self) -> bool:
         """Whether a job is paused, or will be at its next step boundary."""
-        return any(call.paused and not call.stops for call in self._supervisor.machine.state.calls)
+        return self._supervisor.standing.is_paused
 
     def pause(self, paused: bool, call: Call | None = None) -> None:
         """Pause or resume the running job. This does not wait for a boundary."""
+        loop.schedule(self._supervisor.pause(call, paused)).result()
 
-        async def tell() -> None:
-            self._supervisor.pause(call, paused)
-
-        loop.schedule(tell()).result()
+    def metrics(self) -> list[dict[str, Any]]:
+        return loop.schedule(self._supervisor.metrics()).result()
 
     def interrupt(self, *, wait: bool = True) -> None:
         """Stop all that runs or is queued. `wait` until it has, or is known to be stuck."""

@@ -94,7 +94,7 @@ class DevicePool(View):
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """A row for each `nbdist.log` call: its rank, step, call, item of a map, and values."""
-        return [dict(row) for row in list(self._dispatcher.supervisor.switchboard.metrics)]
+        return [dict(row) for row in self._control.metrics()]
 
     @property
     def client(self) -> Any:

@@ -5,53 +5,59 @@ Cells, `run` and `map` all go through here.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from nbdist.cluster import loop
-from nbdist.cluster.cluster import Cluster
-from nbdist.cluster.sites import LocalSite
+from nbdist.cluster.roster import Roster
 from nbdist.engine import tasks
 from nbdist.errors import NbdistError, RankError, TransferError, interruption
-from nbdist.names import surroundings
 from nbdist.names.names import Names
 from nbdist.names.reads import Usage
 from nbdist.output.console import Console
+from nbdist.output.record import Record
+from nbdist.output.transcript import Transcript
 from nbdist.pool import waiting
 from nbdist.pool.control import Control
 from nbdist.pool.job import Job
+from nbdist.pool.watching import Watchlist
 from nbdist.supervisor import report
 from nbdist.supervisor.actions import Outcome
 from nbdist.supervisor.call import ANY_RANK, Call, Runs
 from nbdist.supervisor.events import Cause, Order
-from nbdist.supervisor.supervisor import Supervisor, transfer_status
+from nbdist.supervisor.interface import Supervising
+from nbdist.supervisor.supervisor import transfer_status
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import codec
 from nbdist.wire import messages as m
 from nbdist.wire.parcel import Package, reporting
 
-_ids = itertools.count(1)
+Finish = Callable[[PerRank[Any]], Any]
 
 
 class Dispatcher:
     def __init__(
-        self, cluster: Cluster, setting: surroundings.Setting, *, sees_whole_group: bool
+        self, cluster: Roster, supervisor: Supervising, names: Names, *, last_call: int = 0
     ) -> None:
-        local = isinstance(cluster.site, LocalSite)
-        self.names = Names(len(cluster.members), setting, local=local)
-        self.namespace = self.names.namespace
-        self.supervisor = Supervisor(
-            cluster, self.names.rank_lost, sees_whole_group=sees_whole_group
-        )
-        self.control = Control(cluster, self.supervisor, self._run_now)
+        self.names = names
+        self.namespace = names.namespace
+        self.supervisor = supervisor
+        self.control = Control(cluster, supervisor, self._run_now)
+        self.watchlist = Watchlist()
         self._cluster = cluster
+        self._ids = itertools.count(last_call + 1)
         self._jobs: set[int] = set()  # The calls that a look may find ahead of it.
 
-    def console(self, ranks: Sequence[int], show: Collection[int] | None = None) -> Console:
+    def console(self, ranks: Sequence[int], show: Collection[int] | None = None) -> Transcript:
+        """For a call whose output goes under the running cell."""
+        return Transcript(Record(ranks, show), self.screen(ranks, show))
+
+    def screen(self, ranks: Sequence[int], show: Collection[int] | None = None) -> Console:
         return Console(
             ranks,
             show=show,
@@ -69,7 +75,7 @@ class Dispatcher:
         *,
         given: dict[str, Any] | None = None,
         timeout: float | None = None,
-        console: Console | None = None,
+        console: Transcript | None = None,
         passes_local_rank: bool = False,
         keeps_failure: bool = False,
         solo: bool = False,
@@ -120,7 +126,7 @@ class Dispatcher:
         self,
         runs: Runs,
         usage: Usage,
-        console: Console,
+        console: Transcript,
         *,
         push: Sequence[str] = (),
         scatter: Sequence[str] = (),
@@ -145,7 +151,7 @@ class Dispatcher:
             for r, (run, p) in runs.items()
         }
         order = Order(
-            next(_ids),
+            next(self._ids),
             tuple(ranks),
             plan.stamp,
             plan.deaths,
@@ -177,10 +183,13 @@ class Dispatcher:
             raise interruption("the job was not paused, and goes on") from None
 
     def start(self, call: Call) -> None:
+        self._count_as_job(call)
+        loop.soon(self.supervisor.submit, call)
+
+    def _count_as_job(self, call: Call) -> None:
         if not (call.order.now or call.order.any_rank):
             self._jobs.add(number := call.order.id)
             call.outcome.add_done_callback(lambda _: self._jobs.discard(number))
-        loop.soon(self.supervisor.submit, call)
 
     def stop(self, calls: Sequence[Call], cause: Cause) -> None:
         loop.soon(self.supervisor.stop, calls, cause)
@@ -194,10 +203,20 @@ class Dispatcher:
             raise interruption(f"the {call.order.noun} was interrupted") from None
 
     def run(self, call: Call) -> PerRank[Any]:
-        try:
+        with self._listed(call):
+            self.watchlist.add(call)
             return self.result(call, self.start_and_wait(call))
-        finally:
+
+    @contextlib.contextmanager
+    def _listed(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
             call.console.close()
+            self.watchlist.end(call, error)
+            raise
+        call.console.close()
+        self.watchlist.end(call, None)
 
     def _run_now(self, function: Callable[..., Any], *args: Any) -> PerRank[Any]:
         ranks = range(len(self._cluster.members))
@@ -206,36 +225,51 @@ class Dispatcher:
     def submit(
         self,
         call: Call,
-        finish: Callable[[PerRank[Any]], Any] = lambda values: values,
+        finish: Finish = lambda values: values,
         after: Callable[[], None] = lambda: None,
     ) -> Job:
         """`after` runs however the call ends, before the job does."""
-
-        def wait() -> Any:
-            try:
-                return finish(self.result(call, self.wait(call, prompts=False)))
-            except BaseException as error:
-                if call.order.noun == "cell":  # Nobody may ever ask the job.
-                    call.console.error(f"{type(error).__name__}: {error}")
-                raise
-            finally:
-                call.console.close()
-                after()
 
         def drop_if_cancelled(_: object) -> None:
             if job.cancelled():
                 self.stop([call], Cause.UNWANTED)
 
         job = Job()
-        call = replace(call, may_start=job.set_running_or_notify_cancel)
+        purpose = call.purpose and replace(call.purpose, background=True)
+        call = replace(call, may_start=job.set_running_or_notify_cancel, purpose=purpose)
         try:
             self.start(call)
             job.add_done_callback(drop_if_cancelled)
-            stop = functools.partial(self.stop, [call], Cause.COMMAND)
-            return job._follow(wait, stop, functools.partial(self.pause, call))
+            return self._follow(job, call, finish, after, tells=call.order.noun == "cell")
         except KeyboardInterrupt:  # Nobody will get the job, so nobody else would stop it.
             self.stop([call], Cause.UNWANTED)
             raise
+
+    def take_over(self, job: Job, call: Call, finish: Finish) -> Job:
+        """For a call that an earlier kernel started."""
+        self._count_as_job(call)
+        return self._follow(job, call, finish, lambda: None, tells=True)
+
+    def _follow(
+        self, job: Job, call: Call, finish: Finish, after: Callable[[], None], *, tells: bool
+    ) -> Job:
+        """With `tells`, an error is shown under this cell, since nobody may ever ask the job."""
+        screen = self.screen(())
+
+        def wait() -> Any:
+            try:
+                with self._listed(call):
+                    return finish(self.result(call, self.wait(call, prompts=False)))
+            except BaseException as error:
+                if tells:
+                    screen.error(f"{type(error).__name__}: {error}")
+                raise
+            finally:
+                after()
+
+        self.watchlist.add(call, job)
+        stop = functools.partial(self.stop, [call], Cause.COMMAND)
+        return job._follow(wait, stop, functools.partial(self.pause, call))
 
     def wait(self, call: Call, *, prompts: bool = True) -> Outcome:
         """The stop button interrupts the call, and waits for its ranks."""
@@ -248,7 +282,7 @@ class Dispatcher:
 
     def result(self, call: Call, outcome: Outcome) -> PerRank[Any]:
         self.names.call_ended()
-        buffers = dict(call.values)
+        sent = dict(call.values)
         call.values.clear()
         if outcome.results and not call.keeps_failure:
             stopped = [rank for rank, done in outcome.results.items() if done.failure]
@@ -256,12 +290,12 @@ class Dispatcher:
         if text := report.unseen_failures(outcome):
             call.console.error(text)
         if error := report.error_of(outcome):
-            buffers.clear()  # The error's traceback keeps this frame.
+            sent.clear()  # The error's traceback keeps this frame.
             raise error
         values = []
         for rank in outcome.ranks:
             try:
-                values.append(codec.unpack(buffers.pop(rank)) if rank in buffers else None)
+                values.append(codec.unpack(sent.pop(rank).open()) if rank in sent else None)
             except Exception as error:  # Unpickling runs users' code.
                 kind = outcome.results[rank].value_type
                 hint = (
@@ -277,7 +311,7 @@ class Dispatcher:
         return PerRank(values, outcome.ranks)
 
 
-def _showing_progress(console: Console) -> AbstractContextManager[None]:
+def _showing_progress(console: Transcript) -> AbstractContextManager[None]:
     return reporting(lambda moved, total: console.status(transfer_status(moved, total)))
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbdist.cluster import loop
-from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.roster import Roster
 from nbdist.engine import mapping
 from nbdist.errors import NbdistError, RankDiedError, RankError, TimeLimitError, interruption
 from nbdist.names.reads import Usage
@@ -66,7 +66,7 @@ class _Batch:
 class Map:
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: Roster,
         dispatcher: Dispatcher,
         ranks: Sequence[int],
         items: Iterator[Item],
@@ -358,7 +358,7 @@ class Map:
         text += f", {self._failed} failed" if self._failed else ""
         if self._batches and (failed := self._batches[-1]).error is not None and failed.items:
             text += f"\n{failed.name} failed; waiting for the items before it"
-        if silent := self._dispatcher.supervisor.machine.state.silent():
+        if silent := self._dispatcher.supervisor.standing.silent:
             text += f"\n{report.describe_silence(silent)}"
         self._console.status(text)
 

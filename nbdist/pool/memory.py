@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TypedDict
 
-from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.polling import Poller
+from nbdist.cluster.roster import Roster
 from nbdist.devices.readings import Reading
 from nbdist.errors import NbdistError
 from nbdist.wire.memory import HOST, Census, Holder, Part, TakeCensus, in_units
@@ -28,7 +28,7 @@ class Row(TypedDict):
     advice: str
 
 
-async def gather(cluster: Cluster, ranks: Iterable[int]) -> list[Row]:
+async def gather(cluster: Roster, ranks: Iterable[int]) -> list[Row]:
     """A rank that does not answer has no rows."""
     if cluster.broken:
         raise NbdistError(cluster.broken)

@@ -3,41 +3,52 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
 
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.mesh import find_cut
 from nbdist.errors import NbdistError, interruption
 from nbdist.host import networks
+from nbdist.names.names import Names
 from nbdist.names.surroundings import setting_now
 from nbdist.output.console import Console
 from nbdist.pool.dispatch import Dispatcher
 from nbdist.pool.request import PoolRequest
+from nbdist.supervisor.supervisor import Supervisor
 from nbdist.wire import messages as m
 from nbdist.wire.launch import HostSpec
+
+T = TypeVar("T")
 
 
 def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dispatcher]:
     site, template, notice = request.resolve()
-    cluster = Cluster(site)
-    console = Console(
-        (), show=None, folder=cluster.folder, to_rank=print, call_later=loop.draw_later
-    )
-    if notice:
-        console.note(notice)
-    starting = loop.schedule(
-        _start(cluster, template, request.backend, console.status, sees_whole_group)
-    )
-    try:
-        dispatcher = starting.result()
-        unused = [host.hello.infiniband for host in cluster.hosts if host.hello]
-        if not template.interface and (advice := networks.advice(unused)):
-            console.note(advice)
+    cluster, setting = Cluster(site), setting_now()
+
+    def dispatch() -> Dispatcher:
+        names = Names(len(cluster.members), setting, local=cluster.is_local)
+        supervisor = Supervisor(cluster, names.rank_lost, sees_whole_group=sees_whole_group)
+        return Dispatcher(cluster, supervisor, names)
+
+    with showing_start(cluster.close) as console:
+        if notice:
+            console.note(notice)
+        dispatcher = wait(connect(cluster, template, request.backend, console.status, dispatch))
+        for note in advice(cluster, template):
+            console.note(note)
         return cluster, dispatcher
+
+
+@contextlib.contextmanager
+def showing_start(undo: Callable[[], None]) -> Iterator[Console]:
+    console = Console((), show=None, folder="", to_rank=print, call_later=loop.draw_later)
+    try:
+        yield console
     except BaseException as error:
-        starting.cancel()
-        cluster.close()
+        undo()
         if isinstance(error, KeyboardInterrupt):
             raise interruption("the pool's start was interrupted, and nothing is left") from None
         raise
@@ -45,18 +56,26 @@ def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dis
         console.close()
 
 
-async def _start(
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    future = loop.schedule(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def connect(
     cluster: Cluster,
     template: HostSpec,
     backend: str | None,
     status: Callable[[str], None],
-    sees_whole_group: bool,
-) -> Dispatcher:
-    setting = setting_now()
+    supervise: Callable[[], T],
+) -> T:
+    """`supervise` is called as soon as there are ranks."""
     status("starting the pool: importing torch")
     await cluster.start(template, backend, status)
     status("starting the pool: connecting the ranks")
-    dispatcher = Dispatcher(cluster, setting, sees_whole_group=sees_whole_group)
+    supervising = supervise()
     if cut := await find_cut(cluster):
         raise NbdistError(
             f"cannot connect the ranks: {cut}. Open the hosts' firewalls to each "
@@ -64,4 +83,9 @@ async def _start(
         )
     join = m.Join(await cluster.ask(0, m.OpenStore()), m.Layout())
     await asyncio.gather(*(cluster.ask(member.rank, join) for member in cluster.members))
-    return dispatcher
+    return supervising
+
+
+def advice(cluster: Cluster, template: HostSpec) -> list[str]:
+    unused = [host.hello.infiniband for host in cluster.hosts if host.hello]
+    return [text] if not template.interface and (text := networks.advice(unused)) else []

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
-from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.roster import Roster
 from nbdist.errors import NbdistError
 from nbdist.wire.traces import RankTrace, ReadClock, StopTrace, TakeTrace
 
@@ -16,7 +16,7 @@ _SECONDS = 120.0
 
 
 async def gather(
-    cluster: Cluster, ranks: Iterable[int], request: TakeTrace
+    cluster: Roster, ranks: Iterable[int], request: TakeTrace
 ) -> dict[int, RankTrace | str | None]:
     offsets: dict[int, asyncio.Task[float]] = {}  # By host.
 

@@ -8,10 +8,11 @@ import keyword
 import math
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
-from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.roster import Roster
 from nbdist.devices.selection import parse_ranks
 from nbdist.engine import tasks
 from nbdist.engine.mapping import Stages
@@ -21,7 +22,7 @@ from nbdist.pool.fetching import Fetcher
 from nbdist.pool.job import Job
 from nbdist.pool.mapping import Map
 from nbdist.pool.memory import Row
-from nbdist.supervisor.call import Call
+from nbdist.supervisor.call import Call, Purpose
 from nbdist.values.durations import to_seconds
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
@@ -32,7 +33,7 @@ class View:
 
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: Roster,
         dispatcher: Dispatcher,
         ranks: tuple[int, ...],
         timeout: float | None,
@@ -87,7 +88,7 @@ class View:
 
     def _with_local_rank(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         _check_function(fn)
-        return self._dispatcher.function_call(
+        call = self._dispatcher.function_call(
             self._ranks,
             fn,
             args,
@@ -97,6 +98,7 @@ class View:
             solo=self._solo,
             now=self._now,
         )
+        return replace(call, purpose=Purpose(f"{getattr(fn, '__name__', type(fn).__name__)}()"))
 
     def map(
         self,

@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 import queue
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from nbdist.output.console import Console
+from nbdist.output.transcript import Transcript
 from nbdist.supervisor.actions import Outcome
 from nbdist.supervisor.events import Order
 from nbdist.wire import messages as m
-from nbdist.wire.parcel import Buffer, Package
+from nbdist.wire.parcel import Package
 
 ANY_RANK = -1
 Runs = dict[int, tuple[m.Run, tuple[Package, ...]]]
+
+_JOB_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What another kernel must know to take over a user's call."""
+
+    title: str
+    background: bool = False
+    out: str | None = None
+    reduce: str | None = None
+    began: float = field(default_factory=time.time)
+
+    def is_job(self, now: float) -> bool:
+        """Whether someone may want to see it again."""
+        return self.background or now - self.began >= _JOB_SECONDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +42,17 @@ class Call:
     order: Order
     runs: Runs  # What each rank gets. An order for any rank has the one key ANY_RANK.
     deliveries: dict[int, tuple[m.Deliver, tuple[Package, ...]]]
-    console: Console
+    console: Transcript
     names: frozenset[str]  # The notebook's that its code may reach.
     on_receipt: Callable[[int, m.Receipt], None]
     on_done: Callable[[int, m.Done], None]
     keeps_failure: bool = False  # It is the debugger, which is no failure to debug.
     may_start: Callable[[], bool] = lambda: True  # Asked once, even if it never starts.
+    on_end: Callable[[], None] = lambda: None  # No rank runs it any more.
+    purpose: Purpose | None = None  # None for nbdist's own calls, and for a map's.
     # Prompts for the waiting thread, then None when there is an outcome.
     inbox: queue.SimpleQueue[tuple[int, m.Prompt] | None] = field(default_factory=queue.SimpleQueue)
-    values: dict[int, list[Buffer]] = field(default_factory=dict)
+    values: dict[int, Package] = field(default_factory=dict)
     outcome: Future[Outcome] = field(default_factory=Future)
 
     @property

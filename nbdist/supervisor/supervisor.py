@@ -26,6 +26,7 @@ from nbdist.supervisor import actions as do
 from nbdist.supervisor import events as on
 from nbdist.supervisor import story
 from nbdist.supervisor.call import ANY_RANK, Call
+from nbdist.supervisor.interface import Standing
 from nbdist.supervisor.machine import Machine
 from nbdist.supervisor.switchboard import Switchboard
 from nbdist.wire import messages as m
@@ -72,6 +73,13 @@ class Supervisor:
         cluster.on_event = self._on_rank_event
         cluster.on_broken = lambda: self._feed(on.Broke(cluster.broken))
 
+    @property
+    def standing(self) -> Standing:
+        return Standing.of(self.machine.state)
+
+    async def metrics(self) -> list[dict[str, Any]]:
+        return list(self.switchboard.metrics)
+
     # Events in
 
     def submit(self, call: Call) -> None:
@@ -79,20 +87,16 @@ class Supervisor:
         self._feed(on.Submitted(call.order))
 
     def stop(self, calls: Sequence[Call] | None, cause: on.Cause) -> None:
-        """Stop these calls, or else everything that runs or is queued."""
         for call in calls or ():
             if call.order.id not in self._open:  # The stop button may have kept it from us.
                 self._release(call, do.Outcome(call.order, interrupted=True))
         ids = None if calls is None else tuple(call.order.id for call in calls)
         self._feed(on.Stopped(ids, cause))
 
-    def pause(self, call: Call | None, paused: bool) -> None:
-        """Hold this job at its next step boundary, or else the one that runs."""
+    async def pause(self, call: Call | None, paused: bool) -> None:
         self._feed(on.Paused(None if call is None else call.order.id, paused))
 
     async def stop_and_wait(self, calls: Sequence[Call] | None, cause: on.Cause) -> None:
-        """Until the calls have ended, or are known to be stuck."""
-
         async def settled() -> None:
             while self.machine.is_stopping:
                 self._changed.clear()
@@ -230,6 +234,7 @@ class Supervisor:
         entry.call.deliveries.clear()
         if entry.courier is not None:
             entry.courier.finish()
+        entry.call.on_end()
 
     def _show_transfer(self, call: Call, began: float, moved: int, total: int) -> None:
         if time.monotonic() - began > _SHOW_TRANSFER_SECONDS:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from nbdist.cluster import loop
-from nbdist.output.console import Console
+from nbdist.output.transcript import Transcript
 from nbdist.supervisor import group_logs
 from nbdist.wire import messages as m
 
@@ -19,14 +17,13 @@ class Switchboard:
 
     def __init__(self) -> None:
         self.metrics: list[dict[str, Any]] = []
-        self._consoles: dict[int, Console] = {}
+        self._consoles: dict[int, Transcript] = {}
         self._logged: dict[int, int] = {}
-        self._calls: WeakKeyDictionary[Console, int] = WeakKeyDictionary()
-        self._call_numbers = itertools.count()
+        self._calls: dict[str, int] = {}  # The numbers of those that have logged.
         self._held_logs: set[asyncio.TimerHandle] = set()
         self._posted = self._drawn = 0  # Each has one thread that writes it.
 
-    def connect(self, ranks: Iterable[int], console: Console) -> None:
+    def connect(self, ranks: Iterable[int], console: Transcript) -> None:
         self._consoles.update(dict.fromkeys(ranks, console))
 
     def receive(self, rank: int, event: m.Output, *, groups_broken: bool) -> None:
@@ -47,18 +44,17 @@ class Switchboard:
             event = m.Printed(event.stream, rest)
         self.post(console.receive, rank, event)
 
-    def _record(self, rank: int, console: Console, entry: m.Logged) -> None:
+    def _record(self, rank: int, console: Transcript, entry: m.Logged) -> None:
         """A whole map has one console, so it counts as one call."""
-        if console not in self._calls:
-            self._calls[console] = next(self._call_numbers)
+        call = self._calls.setdefault(console.key, len(self._calls))
         count = entry.count
         if entry.item is None:
             self._logged[rank] = count = self._logged.get(rank, -1) + 1
         step = count if entry.step is None else entry.step
-        source = {"rank": rank, "step": step, "call": self._calls[console], "item": entry.item}
+        source = {"rank": rank, "step": step, "call": call, "item": entry.item}
         self.metrics.append({**source, **entry.values})
 
-    def _hold(self, console: Console, rank: int, logs: m.Printed) -> None:
+    def _hold(self, console: Transcript, rank: int, logs: m.Printed) -> None:
         """NCCL tells of a death before we do. Its logs are shown only if none turns up."""
 
         def show() -> None:

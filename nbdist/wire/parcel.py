@@ -68,13 +68,19 @@ class Parcel:
 
     def open(self, assembled: dict[str, Segment] | None = None) -> list[Buffer]:
         """The buffers, writable and private. `assembled` has the segments that came in pieces."""
-        segments = [
+        return self.keep(assembled).open()
+
+    def keep(self, assembled: dict[str, Segment] | None = None) -> Package:
+        """The same bytes, which then outlive their sender. Shared memory is not copied."""
+        package = Package.__new__(Package)
+        package.segments = [
             (assembled or {}).pop(label.id)
             if label.data is None and label.path is None
             else Segment.attach(label)
             for label in self.labels
         ]
-        return [_join([(segments[i], *rest) for i, *rest in spans]) for spans in self.spans]
+        package.parcel = Parcel(tuple(segment.label for segment in package.segments), self.spans)
+        return package
 
 
 class Segment:
@@ -192,6 +198,11 @@ class Package:
             spans.insert(index, ((len(self.segments), 0, len(buffer)),))
             self.segments.append(Segment(len(buffer), data=buffer))
         self.parcel = Parcel(tuple(segment.label for segment in self.segments), tuple(spans))
+
+    def open(self) -> list[Buffer]:
+        """For its one reader, who may be given its own memory."""
+        segments, spans = self.segments, self.parcel.spans
+        return [_join([(segments[i], *rest) for i, *rest in stripes]) for stripes in spans]
 
 
 def _stripes(buffer: memoryview, least: int) -> list[memoryview]:

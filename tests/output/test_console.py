@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from nbdist.output import outlet
-from nbdist.output.console import MAX_DISPLAYS, TICK, Console
+from nbdist.output.console import MAX_DISPLAYS, Console
 from nbdist.output.overflow import MAX_BYTES, MAX_LINES
+from nbdist.output.terminal import TICK
 from nbdist.wire.messages import Logged, Note, Printed, Publish
 
 
