@@ -6,6 +6,7 @@ from .errors import RankDiedError as RankDiedError
 from .errors import RankError as RankError
 from .pool.current import current_pool as current_pool
 from .pool.device_pool import DevicePool as DevicePool
+from .pool.device_pool import attach as attach
 from .pool.job import Job as Job
 from .spmd.collectives import all_gather as all_gather
 from .spmd.collectives import all_reduce as all_reduce

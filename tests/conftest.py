@@ -5,6 +5,7 @@ from hypothesis import settings
 
 import nbdist
 from nbdist.devices.discovery import discover
+from nbdist.pool.named import registry
 from tests.kernel import Kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,6 +29,16 @@ def pytest_runtest_makereport(item):
             f"skipped, which is not allowed: {report.longrepr}",
         )
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_named_pools(tmp_path_factory):
+    """No test sees the developer's named pools, and none leaves one running."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+        for entry in registry.entries():
+            registry.stop(entry)
 
 
 @pytest.fixture(scope="session")

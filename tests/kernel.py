@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import signal
 import sys
 import time
 from dataclasses import dataclass, field
@@ -131,6 +132,11 @@ class Kernel:
 
     def interrupt(self):
         self.manager.interrupt_kernel()
+
+    def kill(self):
+        """As the system would, with its whole process group."""
+        os.killpg(self.process.pid, signal.SIGKILL)
+        self.manager.provisioner.process.wait(LIMIT)
 
     def close(self):
         self.client.stop_channels()

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = """
 DeadlockError DevicePool Job ModelWithHooks NbdistError Parallel ParallelExecutor PerRank
 RankDiedError RankError all_gather all_reduce assert_only_global_rank_zero
-assert_only_local_rank_zero barrier barrier_on_entry broadcast current_pool get_array_module
+assert_only_local_rank_zero attach barrier barrier_on_entry broadcast current_pool get_array_module
 get_device get_local_rank get_rank get_world_size global_rank_zero_only local_rank_zero_only log
 log_on_entry log_runtime new_thread pause_point resync rollback snapshot
 string_list_all_gather

@@ -45,5 +45,10 @@ def draw(callback: Callable[..., object], *args: Any) -> None:
     output_loop().call_soon_threadsafe(callback, *args)
 
 
+def drawn() -> Future[None]:
+    """Done when all that is to be drawn so far has been."""
+    return asyncio.run_coroutine_threadsafe(asyncio.sleep(0), output_loop())
+
+
 def draw_later(seconds: float, callback: Callable[[], object]) -> None:
     draw(output_loop().call_later, seconds, callback)

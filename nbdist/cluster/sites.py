@@ -52,7 +52,7 @@ class LocalSite:
         return "127.0.0.1"
 
     async def start(self, launch: Launch) -> None:
-        path = [entry for entry in sys.path if isinstance(entry, str)]
+        path = launch.template.sys_path or [entry for entry in sys.path if isinstance(entry, str)]
         env = dict(launch.template.env)  # Set before Python starts, since some are read only then.
         if given := env.get("PYTHONPATH"):
             path[:0] = first = list(map(os.path.abspath, given.split(os.pathsep)))

@@ -18,8 +18,9 @@ last_failure: BaseException | None = None
 tracer: Tracer | None = None
 
 
-def forget(key: str) -> None:
-    stash.pop(key, None)
+def forget(key: str | None) -> None:
+    for kept in list(stash) if key is None else [key]:
+        stash.pop(kept, None)
 
 
 def nothing() -> None:

@@ -25,7 +25,7 @@ def load(shell: Any) -> None:
     auto = Auto(session, lambda cell: run_on_pool(session, defaults, [], cell, first_line=1))
     undo = _loaded[shell] = contextlib.ExitStack()
     undo.callback(set_current_pool, None)
-    undo.callback(session.stop)
+    undo.callback(session.let_go)
 
     magics = shell.magics_manager.magics
     profiler = shell.find_cell_magic("prun")  # The table itself may hold a lazy placeholder.

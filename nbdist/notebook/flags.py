@@ -154,6 +154,8 @@ def start_parser() -> Parser:
     parser.add_argument("--env", type=assignment, action="append", default=[])
     parser.add_argument("--backend")
     parser.add_argument("--slurm", action="store_true")
+    parser.add_argument("--name")
+    parser.add_argument("--idle")
     for flag in ("hosts", "python", "interface", "nodes", "partition", "time", "account", "sbatch"):
         parser.add_argument(f"--{flag}")
     return parser
@@ -189,6 +191,17 @@ def snapshots_parser() -> Parser:
 SNAPSHOT = snapshot_parser("%nbdist snapshot")
 ROLLBACK = snapshot_parser("%nbdist rollback")
 SNAPSHOTS = snapshots_parser()
+
+
+def attach_parser() -> Parser:
+    parser = Parser("%nbdist attach")
+    parser.add_argument("name", nargs="?")
+    parser.add_argument("--name", dest="named")
+    parser.add_argument("--force", "-f", action="store_true")
+    return parser
+
+
+ATTACH = attach_parser()
 CELL = cell_parser()
 START = start_parser()
 

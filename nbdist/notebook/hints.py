@@ -48,6 +48,10 @@ def _arguments(magic: str, typed: str, namespace: dict[str, Any]) -> set[str]:
     if magic == "%nbdist" and words[:1] == ["fetch"] and (pool := current_pool()):
         return {*flags.FETCH.flags, *pool._control.names_on_ranks(_ANSWER_SECONDS)}
     if magic == "%nbdist":
+        if words[:1] in (["attach"], ["stop"]):
+            from nbdist.pool.named import registry
+
+            return {entry.name for entry in registry.entries()}
         choices = {(): Commands.names(), ("auto",): ["on", "off"], ("start",): flags.START.flags}
         return set(choices.get(tuple(words[:1]), ()))
     variables = {name for name in namespace if not name.startswith("_")}

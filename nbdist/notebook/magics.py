@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
@@ -18,6 +18,9 @@ from nbdist.notebook.auto import Auto
 from nbdist.notebook.defaults import Nbdist
 from nbdist.notebook.session import Session
 from nbdist.pool.current import current_pool
+
+if TYPE_CHECKING:
+    from nbdist.pool.device_pool import DevicePool
 
 
 @contextlib.contextmanager
@@ -91,12 +94,12 @@ class Commands:
         self._auto = auto
 
     @classmethod
-    def names(cls) -> list[str]:
+    def names(cls) -> Sequence[str]:
         return [n for n, v in vars(cls).items() if inspect.isfunction(v) and not n.startswith("_")]
 
-    def _magic(self) -> Callable[[str], None]:
+    def _magic(self) -> Callable[[str], Any]:
         @no_var_expand
-        def nbdist(line: str) -> None:
+        def nbdist(line: str) -> Any:
             """Show or manage the pool of devices.
 
             %nbdist                 the live widget; with no pool, a device picker
@@ -104,7 +107,12 @@ class Commands:
                                     over SSH: --hosts a,b or a:8,b:4, --python PATH, --interface NIC
                                     on Slurm: --slurm, --nodes N, --partition, --time, --account,
                                     --sbatch='--more=options'
-            %nbdist stop            end the pool
+                                    to outlive the kernel: --name NAME, --idle TIME or never
+            %nbdist attach NAME     use a named pool; --force takes it from another kernel
+            %nbdist detach          leave a named pool running
+            %nbdist list            your named pools
+            %nbdist watch           show the running or last job here, from its start
+            %nbdist stop [NAME]     end the pool
             %nbdist restart         new ranks on the same devices
             %nbdist interrupt       stop what runs, and drop what is queued
             %nbdist pause           hold the running job between two steps; cells run meanwhile
@@ -136,7 +144,7 @@ class Commands:
                     f"%nbdist {command}: cannot take {' '.join(words)!r}; see %nbdist?"
                 ) from None
             with _as_usage_errors():
-                method(*words)
+                return method(*words)
 
         return nbdist
 
@@ -144,21 +152,56 @@ class Commands:
         from nbdist.notebook.widget import picker
         from nbdist.pool.request import PoolRequest
 
+        def start(gpus: str | None, cpus: int | None) -> DevicePool:
+            return self._session.start(PoolRequest(gpus, cpus))
+
         pool = current_pool()
-        display(
-            pool.widget() if pool else picker(lambda *spec: self._session.start(PoolRequest(*spec)))
-        )
+        display(pool.widget() if pool else picker(start, self._session.attach))
 
     def start(self, *words: str) -> None:
+        from nbdist.notebook.greeting import greeting
         from nbdist.pool.request import PoolRequest
 
         filled = self._defaults.fill(list(words), starts_pool=True, runs_cell=False)
         options = vars(flags.START.read(filled))
-        pool = self._session.start(PoolRequest(**{**options, "env": dict(options["env"])}))
-        print(repr(pool)[1:-1])
+        request, before = PoolRequest(**{**options, "env": dict(options["env"])}), current_pool()
+        pool = self._session.start(request)
+        print(greeting(pool, is_news=pool is not before))
 
-    def stop(self) -> None:
-        self._session.stop()
+    def attach(self, *words: str) -> None:
+        from nbdist.notebook.greeting import greeting
+        from nbdist.pool.named import listing, registry
+
+        options, before = flags.ATTACH.read(list(words)), current_pool()
+        if not (name := options.name or options.named):
+            if len(entries := registry.entries()) != 1:
+                pools = listing.overview(listing.summaries(entries))
+                raise SpecError(f"%nbdist attach takes the name of a pool.\n{pools}")
+            name = entries[0].name
+        pool = self._session.attach(name, force=options.force)
+        print(greeting(pool, is_news=pool is not before))
+
+    def detach(self) -> None:
+        from nbdist.notebook.greeting import lifetime
+
+        (pool := self._session.require()).detach()
+        print(f"Pool {pool.name!r} goes on. {lifetime(pool)}")
+
+    def list(self) -> None:
+        from nbdist.pool.named import listing, registry
+
+        print(listing.overview(listing.summaries(registry.entries())))
+
+    def watch(self) -> Any:
+        return self._session.require()._watch()
+
+    def stop(self, name: str | None = None) -> None:
+        from nbdist.pool.named import registry
+
+        if name is None or ((pool := current_pool()) and pool.name == name and not pool._has_left):
+            self._session.stop()
+        else:
+            registry.stop_named(name)
 
     def restart(self) -> None:
         print(repr(self._session.restart())[1:-1])

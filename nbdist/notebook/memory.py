@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nbdist.devices.selection import name_ranks
-from nbdist.notebook import reports, rich
+from nbdist.notebook import rich
 from nbdist.pool.memory import Row
+from nbdist.values import tables
 from nbdist.wire.memory import HOST, describe_parts, in_units
 
 _LISTED = 8
@@ -27,7 +28,7 @@ def render(rows: Sequence[Row], size: int) -> dict[str, str]:
         advice = [row["advice"] for row in own if row["advice"]][:_LISTED]
         width = max(len(line[1]) for line in table)
         plain = [(title.replace("`", ""), n.rjust(width), remark) for title, n, remark in table]
-        texts.append("\n".join([reports.table(plain), *advice]))
+        texts.append("\n".join([tables.table(plain), *advice]))
         html += [rich.table(table, left=(0, 2)), *map(rich.paragraph, advice)]
     if silent := [rank for rank, own in by_rank.items() if not own]:
         texts.append(f"No answer from {name_ranks(silent)}: dead, or holding the GIL.")

@@ -14,7 +14,7 @@ from typing import Any
 
 from nbdist.errors import SpecError
 from nbdist.notebook.flags import suggestion
-from nbdist.notebook.reports import table
+from nbdist.values.tables import table
 from nbdist.wire.messages import Done
 
 _ROWS = 25  # Unless -l says otherwise. A training step calls thousands of functions.

@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from nbdist.devices.selection import format_ranks
 from nbdist.pool.device_pool import DevicePool
+from nbdist.pool.named.listing import rank_table
 from nbdist.supervisor.places import format_stacks
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+from nbdist.values.tables import table
 
 
 def status(pool: DevicePool) -> str:
     now = pool._control.status()
-    rows: list[Sequence[object]] = [("rank", "host", "device", "state", "pid", "uuid")]
-    for rank in now.ranks:
-        device, state = rank.device, rank.status.value
-        name = f"GPU {device.id}: {device.name}" if device.is_gpu else "CPU"
-        if rank.silent:
-            state += ", not answering"
-        elif rank.wait:
-            state += f" in {rank.wait.operation}"
-        rows.append((rank.rank, rank.host, name, state, rank.pid, rank.uuid or "-"))
     footer = [] if now.broken else [f"backend: {now.backend}"]
-    return "\n".join(filter(None, [table(rows), *footer, now.trouble]))
+    footer += [f"name: {pool.name}"] if pool.name else []
+    ranks = rank_table([rank.as_row() for rank in now.ranks])
+    return "\n".join(filter(None, [ranks, *footer, now.trouble]))
 
 
 def who(pool: DevicePool) -> str:

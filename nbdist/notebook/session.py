@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from nbdist.pool.request import PoolRequest
 
 
+def _another_is_running(pool: DevicePool) -> str:
+    way = "%nbdist detach leaves it running" if pool.name else "A pool is named as it starts"
+    return (
+        f"this kernel has a {repr(pool)[1:-1]}, and can have only one. {way}, and %nbdist stop "
+        "ends it, with its variables"
+    )
+
+
 class Session:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
@@ -21,34 +29,75 @@ class Session:
         self._cell = ""
 
     def require(self) -> DevicePool:
-        if pool := current_pool():
+        if pool := self._current():
             return pool
+        self._refuse_if_left()
+        from nbdist.notebook.greeting import way_to_named_pools
+
         state = "the pool has stopped" if self.last_pool else "there is no pool yet"
-        raise SpecError(f"{state}; start one with %%prun --gpus N or %nbdist start")
+        text = f"{state}; start one with %%prun --gpus N or %nbdist start"
+        raise SpecError(". ".join(filter(None, [text, way_to_named_pools()])))
+
+    def _current(self) -> DevicePool | None:
+        if (pool := current_pool()) and pool._has_left:  # Another kernel has taken it over.
+            pool.detach()
+        return current_pool()
+
+    def _refuse_if_left(self) -> None:
+        if self.last_pool and self.last_pool._has_left:
+            raise SpecError(self.last_pool._control.status().trouble)
 
     def check(self, request: PoolRequest) -> None:
         """A running pool must already be what is asked for: its state is never dropped silently."""
-        pool = current_pool()
-        if pool is not None and not pool._meets(request):
+        if (pool := current_pool()) is None:
+            return
+        what = repr(pool)[1:-1]
+        if request.name not in (None, pool.name):
+            raise SpecError(_another_is_running(pool))
+        if not pool._meets(request):
             raise SpecError(
-                f"the running pool is a {repr(pool)[1:-1]}, which is not what was asked for. Use "
+                f"the running pool is a {what}, which is not what was asked for. Use "
                 "--restart to replace it and lose its variables, or --ranks to run on a part of it"
             )
 
     def start(self, request: PoolRequest, *, replace: bool = False) -> DevicePool:
+        from nbdist.notebook.greeting import way_to_named_pools
         from nbdist.pool.device_pool import DevicePool
 
+        if request.name and (pool := self._current()) and pool.name and pool._control.is_broken:
+            pool.close()  # It holds nothing any more.
         if replace:
             request.resolve()  # A bad spec must not cost the running pool.
+            self._refuse_if_left()
             self.stop()
         self.check(request)
-        pool = self.last_pool = current_pool() or DevicePool._from_request(request)
+        if not (current_pool() or request.name) and (way := way_to_named_pools()):
+            print(f"nbdist: this starts another pool. {way}", file=sys.stderr)
+        return self._use(current_pool() or DevicePool._from_request(request))
+
+    def attach(self, name: str, *, force: bool = False) -> DevicePool:
+        from nbdist.pool.device_pool import attach
+
+        old = self._current()
+        if old and not old._control.is_broken:
+            if old.name == name:
+                return old
+            if old.name is None:
+                raise SpecError(_another_is_running(old))
+        new = attach(name, force=force)
+        if old:
+            old._let_go()
+        return self._use(new)
+
+    def _use(self, pool: DevicePool) -> DevicePool:
+        self.last_pool = pool
         set_current_pool(pool)
         return pool
 
     def restart(self) -> DevicePool:
         if self.last_pool is None:
             raise SpecError("there is no pool to restart; start one with %nbdist start")
+        self._refuse_if_left()
         self._tell_of_snapshots()
         self.last_pool._restart()
         return self.last_pool
@@ -62,6 +111,10 @@ class Session:
         if (pool := current_pool()) and (records := pool._control.catalog().records):
             names = ", ".join(record.name for record in records)
             print(f"nbdist: the pool's snapshots end with it: {names}", file=sys.stderr)
+
+    def let_go(self) -> None:
+        if pool := current_pool():
+            pool._let_go()
 
     def nothing_ran_since_last_cell(self) -> bool:
         """Call it as a pool cell is planned. True if it is a cell of its own that follows one."""

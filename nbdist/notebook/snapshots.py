@@ -6,9 +6,9 @@ import argparse
 import time
 
 from nbdist.notebook import flags
-from nbdist.notebook.reports import table
 from nbdist.pool.device_pool import DevicePool
 from nbdist.values.durations import describe_duration
+from nbdist.values.tables import table
 from nbdist.wire.catalog import Record, Report
 from nbdist.wire.memory import in_units
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from nbdist.output.chart import Chart
 from nbdist.output.terminal import TICK, Terminal
-from nbdist.wire.messages import Logged, Note, Output, Printed, Publish
+from nbdist.wire.messages import Logged, Note, Printed, Publish, Shown
 
 MAX_BYTES = 16 << 20
 _ENTRY_BYTES = 200  # What Python itself needs for one.
@@ -45,7 +45,7 @@ class Record:
         self._clearing: set[int] = set()
         self._ticked = 0.0
 
-    def add(self, rank: int | None, event: Output) -> list[Entry]:
+    def add(self, rank: int | None, event: Shown) -> list[Entry]:
         """Returns the entries that this completes."""
         done = self._tick()
         if rank is None or isinstance(event, Note):

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from nbdist.output.record import Entry, Record
-from nbdist.wire.messages import Note, Output
+from nbdist.wire.messages import Note, Shown
 
 
 class Follower(Protocol):
     """A `Console`, or something that stands for one."""
 
     def catch_up(self, record: Record) -> None: ...
-    def receive(self, rank: int, event: Output) -> None: ...
+    def receive(self, rank: int, event: Shown) -> None: ...
     def note(self, text: str) -> None: ...
     def error(self, text: str) -> None: ...
     def status(self, text: str | None) -> None: ...
@@ -59,7 +59,7 @@ class Transcript:
         with self._lock:
             self._followers = tuple(other for other in self._followers if other is not follower)
 
-    def receive(self, rank: int, event: Output) -> None:
+    def receive(self, rank: int, event: Shown) -> None:
         if isinstance(event, Note):
             return self.note(event.text)
         with self._lock:

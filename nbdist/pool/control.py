@@ -17,7 +17,7 @@ from nbdist.pool import memory, traces
 from nbdist.supervisor.call import Call
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Cause
-from nbdist.supervisor.interface import Supervising
+from nbdist.supervisor.interface import Standing, Supervising
 from nbdist.supervisor.state import Status
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import messages as m
@@ -47,6 +47,16 @@ class RankStatus:
     def alive(self) -> bool:
         return self.status not in (Status.STARTING, Status.DEAD)
 
+    def as_row(self) -> dict[str, Any]:
+        device, state = self.device, self.status.value
+        if self.silent:
+            state += ", not answering"
+        elif self.wait:
+            state += f" in {self.wait.operation}"
+        name = f"GPU {device.id}: {device.name}" if device.is_gpu else "CPU"
+        row = {"rank": self.rank, "host": self.host, "device": name, "state": state}
+        return row | {"pid": self.pid, "uuid": self.uuid}
+
 
 @dataclass(frozen=True)
 class PoolStatus:
@@ -55,6 +65,28 @@ class PoolStatus:
     trouble: str  # Why it cannot run all calls.
     broken: bool  # It cannot run any.
     has_job: bool  # A call runs that could be paused.
+
+
+def status_of(cluster: Roster, standing: Standing) -> PoolStatus:
+    members = cluster.members
+    ranks = tuple(
+        RankStatus(
+            member.rank,
+            member.hostname,
+            member.device,
+            standing.statuses[member.rank],
+            member.pid,
+            member.uuid,
+            standing.waits[member.rank],
+            member.rank in standing.silent,
+            member.replacements,
+            member.last_output,
+        )
+        for member in members
+    )
+    broken, backend = cluster.broken, members[0].spec.backend
+    has_job = standing.has_job and not broken
+    return PoolStatus(ranks, backend, broken or standing.trouble, bool(broken), has_job)
 
 
 class Control:
@@ -70,25 +102,11 @@ class Control:
         self._poller = Poller(cluster)
 
     def status(self) -> PoolStatus:
-        standing, members = self._supervisor.standing, self._cluster.members
-        ranks = tuple(
-            RankStatus(
-                member.rank,
-                member.hostname,
-                member.device,
-                standing.statuses[member.rank],
-                member.pid,
-                member.uuid,
-                standing.waits[member.rank],
-                member.rank in standing.silent,
-                member.replacements,
-                member.last_output,
-            )
-            for member in members
-        )
-        broken, backend = self._cluster.broken, members[0].spec.backend
-        has_job = standing.has_job and not broken
-        return PoolStatus(ranks, backend, broken or standing.trouble, bool(broken), has_job)
+        return status_of(self._cluster, self._supervisor.standing)
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self._cluster.broken)
 
     @property
     def is_paused(self) -> bool:

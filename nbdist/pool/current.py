@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
+from weakref import WeakSet
 
 if TYPE_CHECKING:
     from nbdist.pool.device_pool import DevicePool
 
+
+class Follower(Protocol):
+    def follow(self, old: DevicePool | None, new: DevicePool) -> None: ...
+
+
+followers: WeakSet[Follower] = WeakSet()
 _pool: DevicePool | None = None
 # The widget restarts from another thread, and a cell must not take that moment for a stop.
 restarting = threading.RLock()
@@ -21,4 +28,7 @@ def current_pool() -> DevicePool | None:
 
 def set_current_pool(pool: DevicePool | None) -> None:
     global _pool
-    _pool = pool
+    old, _pool = _pool, pool
+    if pool is not None and pool is not old:
+        for follower in list(followers):
+            follower.follow(old, pool)

@@ -5,15 +5,22 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 from nbdist.devices.device import Device
 from nbdist.devices.selection import GpuSpec
-from nbdist.errors import NbdistError
+from nbdist.errors import NbdistError, SpecError
 from nbdist.pool import startup
 from nbdist.pool.choosing import choose
 from nbdist.pool.request import PoolRequest
 from nbdist.pool.view import View
+
+if TYPE_CHECKING:
+    from nbdist.cluster.roster import Roster
+    from nbdist.pool.dispatch import Dispatcher
+    from nbdist.pool.job import Job
+    from nbdist.pool.named.attachment import Attachment
 
 
 class DevicePool(View):
@@ -28,10 +35,14 @@ class DevicePool(View):
     `python` is the interpreter there, and `interface` the network to use. `slurm=True` uses the
     allocation that this process runs in, or else submits a job with `nodes`, `partition`, `time`,
     `account` and further `sbatch` options.
+
+    A pool with a `name` outlives this process, until it has not been used for `idle` (12 hours, or
+    "never"). If it is running already on these devices, this attaches to it.
     """
 
     _chosen: Sequence[Device] = ()
     _sees_whole_group = True
+    _attachment: Attachment | None = None
 
     def __init__(
         self,
@@ -51,9 +62,11 @@ class DevicePool(View):
         sbatch: str | Sequence[str] | None = None,
         compute_devices: Iterable[Any] | None = None,
         compute_device_filter: Callable[[Device], Any] | None = None,
+        name: str | None = None,
+        idle: float | str | timedelta | None = None,
     ) -> None:
         where = (hosts, python, interface, slurm, nodes, partition, time, account, sbatch)
-        request = PoolRequest(gpus, cpus, env or {}, backend, *where)
+        request = PoolRequest(gpus, cpus, env or {}, backend, *where, name, idle)
         if compute_devices is not None or compute_device_filter is not None:
             request, self._chosen = choose(request, compute_devices, compute_device_filter)
         self._open(request)
@@ -65,22 +78,54 @@ class DevicePool(View):
         return pool
 
     def _open(self, request: PoolRequest) -> None:
-        cluster, dispatcher = startup.start(request, sees_whole_group=self._sees_whole_group)
+        whole = self._sees_whole_group
+        if request.name is None:
+            self._use(*startup.start(request, sees_whole_group=whole), request)
+            return
+        from nbdist.pool.named import attachment
+
+        self._attach(attachment.start(request.name, request, sees_whole_group=whole))
+
+    def _attach(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._use(attachment.cluster, attachment.dispatcher, attachment.request)
+
+    def _use(self, cluster: Roster, dispatcher: Dispatcher, request: PoolRequest) -> None:
         super().__init__(cluster, dispatcher, tuple(range(len(cluster.members))), None)
         self._request = request
         self._names = dispatcher.names
         self._owner = os.getpid()
         self._client: Any = None
         self.closed = False
-        atexit.register(self.close)
+        atexit.register(self._let_go)
 
     def _meets(self, request: PoolRequest) -> bool:
+        if request.name is not None and request == PoolRequest():
+            return True
         return request.is_met_by(self._request, self._cluster.members)
 
     def _restart(self) -> None:
         """New ranks on the same devices, behind the same object."""
         self.close()
         self._open(self._request)
+
+    @property
+    def _has_left(self) -> bool:
+        """The pool goes on, without this process."""
+        return self._attachment is not None and self._attachment.cluster.has_left
+
+    @property
+    def _ending(self) -> str:
+        return "detached" if self._has_left else "stopped" if self.closed else ""
+
+    @property
+    def name(self) -> str | None:
+        return self._request.name
+
+    @property
+    def jobs(self) -> list[Job]:
+        """What earlier kernels left in a named pool: the last job, and those not yet ended."""
+        return [left.job for left in self._attachment.inherited] if self._attachment else []
 
     @property
     def compute_devices(self) -> list[Device]:
@@ -114,13 +159,29 @@ class DevicePool(View):
 
     def close(self) -> None:
         """End the ranks, their children and the controller, and remove the pool's files."""
+        self._leave(self._cluster.close)
+
+    def detach(self) -> None:
+        """Leave a named pool running. `nbdist.attach` comes back to it."""
+        if (attachment := self._attachment) is None:
+            raise SpecError(
+                "a pool with no name ends with its kernel, so it cannot be detached. Start one "
+                "with %nbdist start --name NAME or DevicePool(name=...)"
+            )
+        self._leave(attachment.leave)
+
+    def _let_go(self) -> None:
+        """This process is done with the pool."""
+        self.detach() if self._attachment else self.close()
+
+    def _leave(self, way: Callable[[], None]) -> None:
         if self.closed or os.getpid() != self._owner:
             return
         self.closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self._let_go)
         if self._client is not None:
             self._client.close(linger=0)
-        self._cluster.close()
+        way()
 
     def __enter__(self) -> DevicePool:
         return self
@@ -134,5 +195,16 @@ class DevicePool(View):
     def __repr__(self) -> str:
         members = self._cluster.members
         kind = "GPU" if members[0].device.is_gpu else "CPU"
-        state = "stopped" if self._cluster.broken else members[0].spec.backend
-        return f"<DevicePool of {len(members)} {kind} rank{'s' * (len(members) > 1)}, {state}>"
+        state = self._ending or ("stopped" if self._cluster.broken else members[0].spec.backend)
+        named = f" {self.name!r}" if self.name else ""
+        ranks = f"{len(members)} {kind} rank{'s' * (len(members) > 1)}"
+        return f"<DevicePool{named} of {ranks}, {state}>"
+
+
+def attach(name: str, *, force: bool = False) -> DevicePool:
+    """The running pool of that name. With `force`, a kernel that is attached to it loses it."""
+    from nbdist.pool.named import attachment
+
+    pool = DevicePool.__new__(DevicePool)
+    pool._attach(attachment.attach(name, force=force))
+    return pool

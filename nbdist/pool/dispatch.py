@@ -230,16 +230,11 @@ class Dispatcher:
     ) -> Job:
         """`after` runs however the call ends, before the job does."""
 
-        def drop_if_cancelled(_: object) -> None:
-            if job.cancelled():
-                self.stop([call], Cause.UNWANTED)
-
         job = Job()
         purpose = call.purpose and replace(call.purpose, background=True)
         call = replace(call, may_start=job.set_running_or_notify_cancel, purpose=purpose)
         try:
             self.start(call)
-            job.add_done_callback(drop_if_cancelled)
             return self._follow(job, call, finish, after, tells=call.order.noun == "cell")
         except KeyboardInterrupt:  # Nobody will get the job, so nobody else would stop it.
             self.stop([call], Cause.UNWANTED)
@@ -267,6 +262,11 @@ class Dispatcher:
             finally:
                 after()
 
+        def drop_if_cancelled(_: object) -> None:
+            if job.cancelled():
+                self.stop([call], Cause.UNWANTED)
+
+        job.add_done_callback(drop_if_cancelled)
         self.watchlist.add(call, job)
         stop = functools.partial(self.stop, [call], Cause.COMMAND)
         return job._follow(wait, stop, functools.partial(self.pause, call))

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbdist.cluster.cluster import Cluster
+from nbdist.cluster.roster import Roster
 from nbdist.devices.selection import name_ranks
 from nbdist.engine import tasks
 from nbdist.errors import SpecError, TransferError
@@ -22,7 +22,7 @@ _IN_A_JOB = "a job is running, so this is what the ranks had between two of its 
 
 class Fetcher:
     def __init__(
-        self, cluster: Cluster, dispatcher: Dispatcher, ranks: Sequence[int], timeout: float | None
+        self, cluster: Roster, dispatcher: Dispatcher, ranks: Sequence[int], timeout: float | None
     ) -> None:
         self._dispatcher = dispatcher
         self._size = len(cluster.members)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 
 from nbdist.cluster.members import Member
 from nbdist.cluster.remote import Share
@@ -16,9 +18,12 @@ from nbdist.devices.discovery import discover
 from nbdist.devices.id_lists import as_integer
 from nbdist.devices.selection import GpuSpec, Selection, select, select_cpus
 from nbdist.errors import SpecError
+from nbdist.pool.named.registry import check_name
+from nbdist.values.durations import to_seconds
 from nbdist.wire.launch import HostSpec
 
 BACKENDS = ("nccl", "gloo")
+_IDLE = "12h"
 _JOB_OPTIONS = ("partition", "time", "account")
 
 
@@ -37,6 +42,8 @@ class PoolRequest:
     time: int | str | None = None
     account: str | None = None
     sbatch: str | Sequence[str] | None = None
+    name: str | None = field(default=None, compare=False)
+    idle: float | str | timedelta | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.gpus is not None and self.cpus is not None:
@@ -49,7 +56,12 @@ class PoolRequest:
             raise SpecError(f"--{given[0]} describes a Slurm job; add --slurm")
         if not self.is_remote and (given := self._given("python", "interface")):
             raise SpecError(f"--{given[0]} is for other machines; add --hosts or --slurm")
+        if self.name is not None:
+            check_name(self.name)
+        if self.idle is not None and self.idle_seconds and self.name is None:
+            raise SpecError("--idle is for a pool that outlives its kernel; add --name")
         # One spelling each, so that equal requests compare equal.
+        object.__setattr__(self, "env", dict(self.env))
         if self.hosts is not None:
             object.__setattr__(self, "hosts", read_hosts(self.hosts))
         if self.nodes is not None:
@@ -65,6 +77,15 @@ class PoolRequest:
     @property
     def is_remote(self) -> bool:
         return self.slurm or self.hosts is not None
+
+    @property
+    def idle_seconds(self) -> float:
+        if self.idle == math.inf or str(self.idle).lower() == "never":
+            return math.inf
+        try:
+            return to_seconds(_IDLE if self.idle is None else self.idle)
+        except SpecError as error:
+            raise SpecError(f"--idle: {error}, or never") from None
 
     def selection(self) -> Selection:
         """The devices that it means on this machine."""

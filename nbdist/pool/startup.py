@@ -43,14 +43,15 @@ def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dis
 
 
 @contextlib.contextmanager
-def showing_start(undo: Callable[[], None]) -> Iterator[Console]:
+def showing_start(undo: Callable[[], None], *, undoes_all: bool = True) -> Iterator[Console]:
     console = Console((), show=None, folder="", to_rank=print, call_later=loop.draw_later)
     try:
         yield console
     except BaseException as error:
         undo()
         if isinstance(error, KeyboardInterrupt):
-            raise interruption("the pool's start was interrupted, and nothing is left") from None
+            text = "the pool's start was interrupted, and nothing is left"
+            raise interruption(text if undoes_all else "attaching was interrupted") from None
         raise
     finally:
         console.close()

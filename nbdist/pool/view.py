@@ -247,6 +247,12 @@ class View:
         """Wait for the calls made so far, and for every device."""
         self._call(tasks.nothing)
 
+    def _watch(self) -> Any:
+        if (job := self._dispatcher.watchlist.current()) is None:
+            raise SpecError("there is no job to watch; %%prun --background starts one")
+        record = job.transcript.record
+        return job.watch(self._dispatcher.screen(record.ranks, record.show))
+
     def _pause(self, paused: bool) -> None:
         self._dispatcher.pause(None, paused)
 

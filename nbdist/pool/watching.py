@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbdist.errors import interruption
 from nbdist.output.console import Console
 from nbdist.output.transcript import Transcript
 from nbdist.pool.job import Job
@@ -32,6 +33,8 @@ class Watchable:
         try:
             while not self.ended.wait(_WAKE_SECONDS):
                 pass
+        except KeyboardInterrupt:
+            raise interruption("the watching has ended, and the job goes on") from None
         finally:
             self.transcript.unfollow(console)
             console.close()

@@ -55,6 +55,11 @@ class Call:
     values: dict[int, Package] = field(default_factory=dict)
     outcome: Future[Outcome] = field(default_factory=Future)
 
+    def release(self, outcome: Outcome) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+            self.inbox.put(None)
+
     @property
     def results(self) -> Mapping[int, m.Done]:
         return self.outcome.result().results if self.outcome.done() else {}

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import textwrap
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from nbdist.devices.selection import name_ranks
 from nbdist.errors import DeadlockError, RankDiedError, RankError, TimeLimitError, interruption
@@ -67,6 +68,16 @@ def error_of(call: Outcome) -> BaseException | None:
         lines.append("The waiting was ended, and every variable is intact.")
         return DeadlockError("\n".join(filter(None, lines)), call.freed)
     return None
+
+
+def text_of(call: Outcome) -> str:
+    """The error's text. Nothing is unpickled for it, so none of the user's code is imported."""
+    results = {
+        rank: replace(done, failure=done.failure and replace(done.failure, exception=None))
+        for rank, done in call.results.items()
+    }
+    error = error_of(replace(call, results=results, shown=frozenset()))
+    return f"{type(error).__name__}: {error}" if error else ""
 
 
 def _solo_advice(call: Outcome) -> str:

@@ -215,17 +215,12 @@ class Supervisor:
         return task
 
     def _release(self, call: Call, outcome: do.Outcome) -> None:
-        def release() -> None:
-            if not call.outcome.done():
-                call.outcome.set_result(outcome)
-                call.inbox.put(None)
-
         entry = self._open.get(call.order.id)
         if entry is not None and not entry.released:
             entry.released = True
             if entry.courier is None:
                 call.may_start()
-        self.switchboard.after_output(release)
+        self.switchboard.after_output(call.release, outcome)
 
     def _close(self, entry: _Open) -> None:
         """An error's traceback may keep the call alive for long, but not its data."""

@@ -34,6 +34,14 @@ def to_seconds(duration: float | str | timedelta) -> float:
     )
 
 
+def in_words(seconds: float) -> str:
+    """Such as 45s, 5m or 1h30m, which `to_seconds` reads back."""
+    if seconds < 60:
+        return f"{seconds:.2g}s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours}h" * bool(hours) + f"{minutes}m" * bool(minutes)
+
+
 def _read(duration: float | str | timedelta) -> float:
     if isinstance(duration, timedelta):
         return duration.total_seconds()

@@ -230,9 +230,9 @@ class MarkLost(Request[None]):
 
 @dataclass(frozen=True)
 class Forget(Request[None]):
-    """Drop what a map or an executor kept on the rank."""
+    """Drop what a map or an executor kept on the rank. None is all of it."""
 
-    key: str
+    key: str | None
 
 
 @dataclass(frozen=True)
@@ -425,5 +425,6 @@ class Died:
     item: int | None = None  # Of the map that it was running.
 
 
+Shown = Printed | Publish | Logged | Note  # As a console takes it.
 Output = Printed | Publish | Logs | Note
 Event = Reply | Hello | Prompt | Held | Died | Output

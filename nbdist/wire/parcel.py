@@ -199,6 +199,15 @@ class Package:
             self.segments.append(Segment(len(buffer), data=buffer))
         self.parcel = Parcel(tuple(segment.label for segment in self.segments), tuple(spans))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For another process on this host, which must load it while this one lives."""
+        loose = {
+            label.id: Segment(segment.size, data=bytearray(segment.read(0, segment.size)))
+            for segment, label in zip(self.segments, self.parcel.labels, strict=True)
+            if label.data is None and label.path is None
+        }
+        return self.parcel.keep, (loose,)
+
     def open(self) -> list[Buffer]:
         """For its one reader, who may be given its own memory."""
         segments, spans = self.segments, self.parcel.spans

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nbdist.devices.selection import name_ranks
 from nbdist.errors import SpecError
-from nbdist.notebook import reports, rich
+from nbdist.notebook import rich
 from nbdist.notebook.traces import timeline
 from nbdist.notebook.traces.breakdown import Lane, break_down
 from nbdist.notebook.traces.verdict import is_too_brief, verdict
@@ -19,6 +19,7 @@ from nbdist.notebook.units import duration
 from nbdist.output.outlet import Outlet
 from nbdist.pool.control import Control
 from nbdist.supervisor.actions import Outcome
+from nbdist.values import tables
 from nbdist.wire.traces import OF_JOB, Ending, RankTrace
 
 Lanes = Mapping[int, Lane]
@@ -85,7 +86,7 @@ def render(
     footer = " ".join([window(lanes, of_job=of_job), *notes])
     html = [*map(rich.paragraph, said.split("\n")), rich.table(rows), rich.footnote(footer)]
     return [
-        {"text/plain": f"{said}\n\n{reports.table(rows)}\n{footer}", "text/html": "".join(html)},
+        {"text/plain": f"{said}\n\n{tables.table(rows)}\n{footer}", "text/html": "".join(html)},
         {"text/plain": timeline.text(lanes), "image/svg+xml": timeline.svg(lanes)},
     ]
 

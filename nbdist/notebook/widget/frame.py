@@ -10,9 +10,9 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from nbdist.notebook import reports
 from nbdist.notebook.widget import markup
 from nbdist.output.jupyter import Cell, current_shell
+from nbdist.values import tables
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -24,7 +24,7 @@ class PlainTable:
         self._rows = rows
 
     def __repr__(self) -> str:
-        return reports.table(self._rows)
+        return tables.table(self._rows)
 
     def _repr_html_(self) -> str:
         return markup.table(self._rows)

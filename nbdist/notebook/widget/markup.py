@@ -21,6 +21,7 @@ _ICONS = {
     "failed": "M6 1.5V7M6 10.3V10.4",
     "dead": "M2 2L10 10M10 2L2 10",
     "stopped": "M2 2H10V10H2Z",
+    "detached": "M0 5H4V7H0ZM8 5H12V7H8Z",
 }
 _RING = "M6 1.5A4.5 4.5 0 1 1 5.99 1.5"
 

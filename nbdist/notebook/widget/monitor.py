@@ -42,7 +42,7 @@ class RankView:
     rank: int
     host: str
     device: Device
-    state: str  # The value of a `Status`, or "stopped".
+    state: str  # The value of a `Status`, "stopped" or "detached".
     pid: int = 0
     collective: str = ""  # The one that it waits in.
     straggler: bool = False
@@ -106,7 +106,7 @@ class Monitor:
     """Follows a pool, also through a restart."""
 
     def __init__(self, pool: DevicePool) -> None:
-        self._pool = pool
+        self.pool = pool
         self._control: Control | None = None
         self._histories: dict[int, History] = {}
         self._listings: dict[tuple[int, int], tuple[float, Census]] = {}  # By rank and pid.
@@ -127,7 +127,7 @@ class Monitor:
             self._task = None
 
     async def sample(self) -> list[RankView]:
-        control = self._pool._control
+        control = self.pool._control
         if control is not self._control:
             self._control, self._histories = control, {}
         before = control.status()
@@ -170,7 +170,7 @@ class Monitor:
             status.rank,
             status.host,
             status.device,
-            "stopped" if self._pool.closed else status.status.value,
+            self.pool._ending or status.status.value,
             status.pid,
             replaced=status.replacements > 0,
             last_output=status.last_output,

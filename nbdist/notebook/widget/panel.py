@@ -40,6 +40,7 @@ class Panel:
         self._pool = pool
         self._monitor = Monitor(pool)
         self._rows: list[_Row] = []
+        self._places: list[tuple[str, bool]] = []
         self._working = ""  # What a button is in the middle of.
         self._fault = ""
         self._title = ipywidgets.HTML()
@@ -49,7 +50,7 @@ class Panel:
             _button("Interrupt", self._interrupt, tooltip="Stop what runs or is queued"),
             _button("Free cache", self._free_cache, tooltip="Give cached memory back"),
             _button("Restart", lambda: self._ask("Restart", "restarting", self._restart)),
-            _button("Stop", lambda: self._ask("Stop", "stopping", pool.close)),
+            _button("Stop", lambda: self._ask("Stop", "stopping", lambda: self._pool.close())),
         ]
         self._bar = styled(ipywidgets.HBox([self._title, *self._buttons]), "bar")
         self._list = styled(ipywidgets.VBox(), "rows")
@@ -60,6 +61,14 @@ class Panel:
         self.frame._view_count = 0  # Asks the front end to count the views.
         self.frame.observe(self._on_views, ["_view_count", "comm"])
         self._draw(loop.schedule(self._monitor.sample()).result())
+        current.followers.add(self)
+
+    def follow(self, old: DevicePool | None, new: DevicePool) -> None:
+        """A panel of the magics' pool shows whichever pool takes its place."""
+        if self._pool is old:
+            _panels.pop(old, None)
+            self._pool = self._monitor.pool = new
+            _panels[new], self._fault = self, ""
 
     def _on_display(self) -> PlainTable:
         # A busy kernel may not hear of the new view until the cell that displays it has ended.
@@ -76,7 +85,8 @@ class Panel:
         loop.draw(self._draw, views)
 
     def _draw(self, views: Sequence[RankView]) -> None:
-        if len(views) != len(self._rows):
+        if self._places != (places := [(view.host, view.device.is_gpu) for view in views]):
+            self._places = places
             self._lay_out(views)
         for row, view in zip(self._rows, views, strict=True):
             row.draw(view)
@@ -84,6 +94,7 @@ class Panel:
         trouble = self._fault or ("" if self._pool.closed else status.trouble.partition("\n")[0])
         news = self._working or trouble or wording.census(views)
         name = f"{len(views)} rank{'s' * (len(views) > 1)}"
+        name = f"{self._pool.name}: {name}" if self._pool.name else name
         self._title.value = markup.title(name, f"{status.backend} · {news}")
         for control in self._buttons:
             control.disabled = self._pool.closed or bool(self._working)
@@ -99,6 +110,7 @@ class Panel:
             children.append(ipywidgets.HTML(markup.host_heading(host, own[0].device.is_gpu)))
             children += [self._rows[view.rank].box for view in own]
         self._list.children = children
+        self._box.remove_class("nb-dense")
         if len(views) > _ROOMY_RANKS:
             styled(self._box, "dense")
 

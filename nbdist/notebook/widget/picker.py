@@ -17,12 +17,15 @@ from nbdist.notebook.widget import wording
 from nbdist.notebook.widget.frame import Frame, PlainTable, button, has_front_end, styled
 from nbdist.notebook.widget.markup import Html, tag, title
 from nbdist.notebook.widget.panel import live_widget
+from nbdist.pool import current
+from nbdist.pool.named import listing, registry
 
 if TYPE_CHECKING:
     from nbdist.pool.device_pool import DevicePool
 
     Start = Callable[[str | None, int | None], DevicePool]
 
+_NO_POOL = ("No pool is running", "choose its devices")
 _BUSY_SHARE = 0.05  # The driver alone holds less of a card's memory than this.
 
 
@@ -53,14 +56,15 @@ class Offer:
         ]
 
 
-def picker(start: Start) -> Any:
+def picker(start: Start, attach: Callable[[str], object]) -> Any:
     """Something to display. `start` is given the chosen GPUs' spec, or a number of CPU ranks."""
-    return Picker(start).frame if has_front_end() else _table(*_survey())
+    return Picker(start, attach).frame if has_front_end() else _table(*_survey())
 
 
 class Picker:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, attach: Callable[[str], object]) -> None:
         self._start = start
+        self._attach = attach
         self._ticks: dict[int, Any] = {}
         self._title = ipywidgets.HTML()
         self._message = ipywidgets.HTML()
@@ -70,19 +74,28 @@ class Picker:
             button("Start", self._launch, button_style="primary"),
         ]
         self._choices = ipywidgets.VBox()
+        self._named = ipywidgets.VBox()
         self._foot = styled(styled(ipywidgets.HBox(), "bar"), "foot")
         box = ipywidgets.VBox(
-            [styled(ipywidgets.HBox([self._title]), "bar"), self._choices, self._foot]
+            [styled(ipywidgets.HBox([self._title]), "bar"), self._named, self._choices, self._foot]
         )
         box.add_class("nbdist")
         self.frame = Frame(lambda: self._table)
         self.frame.fill(box)
         self._refresh()
+        current.followers.add(self)
+
+    def follow(self, old: DevicePool | None, new: DevicePool) -> None:
+        self.frame.fill(live_widget(new))
 
     def _refresh(self) -> None:
         offers, why_none = _survey()
+        pools = listing.summaries(registry.entries())
         self._table = _table(offers, why_none)
-        self._title.value = title("No pool is running", "choose its devices")
+        self._title.value = title(
+            *(("No pool is attached", "choose one, or start another") if pools else _NO_POOL)
+        )
+        self._named.children = list(map(self._offer_pool, pools))
         self._say(why_none)
         self._ticks = {
             offer.device.id: ipywidgets.Checkbox(
@@ -97,20 +110,28 @@ class Picker:
         controls = self._buttons if offers else [self._cpus, self._buttons[-1]]
         self._foot.children = [self._message, *controls]
 
+    def _offer_pool(self, pool: listing.Summary) -> Any:
+        facts = [f"{len(pool['ranks'])} ranks"] * bool(pool["ranks"]) + [listing.state_of(pool)]
+        facts += [f"attached to {pool['attached']}"] * bool(pool["attached"])
+        attach = button("Attach", lambda: self._do("Attaching…", self._attach, pool["name"]))
+        text = ipywidgets.HTML(title(pool["name"], " · ".join(facts)))
+        return styled(ipywidgets.HBox([text, attach]), "bar")
+
     def _launch(self) -> None:
         # With its comma, a lone id is not read as a count.
         gpus = "".join(f"{id_}," for id_, tick in self._ticks.items() if tick.value)
         if self._ticks and not gpus:
             self._say("Choose at least one GPU.")
             return
-        self._say("Starting…")
+        self._do("Starting…", self._start, gpus or None, None if gpus else self._cpus.value)
+
+    def _do(self, doing: str, action: Callable[..., object], *args: Any) -> None:
+        self._say(doing)
         self._enable(False)
         try:
-            pool = self._start(gpus or None, None if gpus else self._cpus.value)
+            action(*args)
         except Exception as error:  # Jupyter would hide it in a log.
             self._say(str(error) or repr(error))
-        else:
-            self.frame.fill(live_widget(pool))
         finally:
             self._enable(True)
 
