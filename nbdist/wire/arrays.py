@@ -35,6 +35,13 @@ def land_on_gpu(index: int) -> None:
     _gpu = index
 
 
+def out_of_band(data: Any) -> PickleBuffer:
+    """By way of NumPy: before 3.13, collecting a memoryview along with its PickleBuffer crashes."""
+    import numpy
+
+    return PickleBuffer(numpy.frombuffer(data, "u1"))  # type: ignore[arg-type, unused-ignore]
+
+
 class ArrayReducer:
     """Reduces the arrays of one pickle. Tensors over the same bytes stay tied."""
 
@@ -107,7 +114,7 @@ class _Flat:
         elif tensor.numel():
             raw = allocate(tensor.numel() * tensor.element_size())
             torch.frombuffer(raw, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-        return _rebuild_flat, (PickleBuffer(raw), tensor.dtype, tensor.is_cuda)
+        return _rebuild_flat, (out_of_band(raw), tensor.dtype, tensor.is_cuda)
 
 
 def _rebuild_flat(buffer: Any, dtype: Any, was_on_gpu: bool) -> Any:
@@ -150,7 +157,7 @@ def _reduce_ndarray(array: Any) -> Reduction | None:
     order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     # Pickle would mark a read-only buffer as such at the other end.
     flat = numpy.require(array, requirements=[order, "W", "E"]).reshape(-1, order=order)
-    return _rebuild_ndarray, (PickleBuffer(flat.view("u1").data), array.dtype, array.shape, order)
+    return _rebuild_ndarray, (out_of_band(flat.view("u1")), array.dtype, array.shape, order)
 
 
 def _rebuild_ndarray(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:

@@ -47,7 +47,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
 
     def buffers(self) -> list[memoryview]:
-        return [self._stream.getbuffer(), *(buffer.raw() for buffer in self._buffers)]
+        return [memoryview(self._stream.getvalue()), *(buffer.raw() for buffer in self._buffers)]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from nbdist.wire import codec
+from nbdist.wire.arrays import out_of_band
 
 IMMUTABLE = frozenset({int, float, bool, complex, type(None)})
 _COPIED_BYTES = 4096
@@ -20,13 +21,13 @@ def snapshot(value: Any, encode: Callable[[], codec.Encoder], copy_below: float)
     """
     try:
         _PlainPickler(stream := io.BytesIO(), 5).dump(value)
-        buffers = [stream.getbuffer()]
+        buffers = [memoryview(stream.getvalue())]
         if len(buffers[0]) < _COPIED_BYTES:
             return pickle.loads(buffers[0]), len(buffers[0])
     except pickle.PicklingError:
         buffers = encode().buffers()
     size = sum(map(len, buffers))
-    keep = bytearray if size < copy_below else pickle.PickleBuffer
+    keep = bytearray if size < copy_below else out_of_band
     return _Encoded(list(map(keep, buffers))), size
 
 

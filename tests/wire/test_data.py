@@ -4,6 +4,8 @@ import errno
 import gc
 import os
 import stat
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -302,3 +304,18 @@ def test_shared_memory_is_reused_only_when_nothing_maps_it_and_is_given_back(mon
     monkeypatch.setattr(ring, "IDLE_SECONDS", 0.01)
     while ring._idle:
         os.sched_yield()
+
+
+def test_encoded_buffers_may_be_collected_in_a_cycle():
+    program = """
+import gc, numpy, torch
+from nbdist.wire import codec, snapshot
+for value in (numpy.arange(10**5), torch.ones(300,300).t()[::2], b"x"*10**6):
+    encoder = codec.encode(value, {}, {})
+    cycle = [encoder, encoder.buffers(), snapshot.snapshot(value, lambda: encoder, 0)]
+    cycle.append(cycle)
+    del cycle, encoder
+    gc.collect()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

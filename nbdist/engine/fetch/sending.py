@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from nbdist.spmd.exchange import exchange
 from nbdist.spmd.where import get_rank
 from nbdist.values import kinds
 from nbdist.wire import codec, definitions, fetching, objects
+from nbdist.wire.arrays import out_of_band
 from nbdist.wire.fetching import Answer, Part, Summary
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Path
@@ -129,7 +129,7 @@ class Sending:
         described = {n: {path: self._part(path, p) for path, p in parts[n].items()} for n in sent}
         encoder = self._encoder()
         encoder.dump((values, described))
-        return list(map(pickle.PickleBuffer, encoder.buffers()))
+        return list(map(out_of_band, encoder.buffers()))
 
     def _part(self, path: Path, value: Any) -> Part:
         twin = self._names.copies.table.by_id.get(id(value))
