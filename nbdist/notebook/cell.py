@@ -42,6 +42,8 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
     pool = _pool(session, options)
     ranks, show = _ranks(options, pool.number_of_devices)
     dispatcher = pool._dispatcher
+    if session.safekeeping and not options.now:
+        session.safekeeping.renew()
 
     wanted = bool(options.out or op)
     displays = not wanted and not re.search(r";\s*(#[^\n'\"]*)?\s*$", text)

@@ -160,6 +160,7 @@ class Commands:
 
     def start(self, *words: str) -> None:
         from nbdist.notebook.greeting import greeting
+        from nbdist.notebook.safekeeping import Safekeeping
         from nbdist.pool.request import PoolRequest
 
         filled = self._defaults.fill(list(words), starts_pool=True, runs_cell=False)
@@ -167,6 +168,9 @@ class Commands:
         request, before = PoolRequest(**{**options, "env": dict(options["env"])}), current_pool()
         pool = self._session.start(request)
         print(greeting(pool, is_news=pool is not before))
+        if pool is not before and pool._attachment and not pool._attachment.is_new:
+            self._session.safekeeping = Safekeeping(pool)
+            self._session.safekeeping.begin()
 
     def attach(self, *words: str) -> None:
         from nbdist.notebook.greeting import greeting

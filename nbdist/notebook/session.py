@@ -9,6 +9,7 @@ from nbdist.errors import SpecError
 from nbdist.pool.current import current_pool, set_current_pool
 
 if TYPE_CHECKING:
+    from nbdist.notebook.safekeeping import Safekeeping
     from nbdist.pool.device_pool import DevicePool
     from nbdist.pool.request import PoolRequest
 
@@ -25,6 +26,7 @@ class Session:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.last_pool: DevicePool | None = None  # Stays after a stop, for `restart`.
+        self.safekeeping: Safekeeping | None = None
         self._executions = 0  # Of cells and widget callbacks, since the last pool cell.
         self._cell = ""
 

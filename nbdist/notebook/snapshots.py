@@ -7,7 +7,7 @@ import time
 
 from nbdist.notebook import flags
 from nbdist.pool.device_pool import DevicePool
-from nbdist.values.durations import describe_duration
+from nbdist.values.durations import in_words
 from nbdist.values.tables import table
 from nbdist.wire.catalog import Record, Report
 from nbdist.wire.memory import in_units
@@ -54,7 +54,7 @@ def _only(options: argparse.Namespace) -> str | None:
 
 
 def _age(record: Record) -> str:
-    return f"{describe_duration(max(0, time.time() - record.time))} ago"
+    return f"{in_words(max(0, time.time() - record.time))} ago"
 
 
 def _show(report: Report, start: str) -> None:

@@ -17,7 +17,7 @@ from nbdist.devices.selection import parse_ranks
 from nbdist.engine import tasks
 from nbdist.engine.mapping import Stages
 from nbdist.errors import SpecError
-from nbdist.pool.dispatch import Dispatcher
+from nbdist.pool.dispatch import Dispatcher, Finish
 from nbdist.pool.fetching import Fetcher
 from nbdist.pool.job import Job
 from nbdist.pool.mapping import Map
@@ -246,6 +246,10 @@ class View:
     def sync(self) -> None:
         """Wait for the calls made so far, and for every device."""
         self._call(tasks.nothing)
+
+    def _submit(self, function: Callable[..., Any], *args: Any, finish: Finish) -> Job:
+        call = self._dispatcher.function_call(self._ranks, function, args)
+        return self._dispatcher.submit(call, finish)
 
     def _watch(self) -> Any:
         if (job := self._dispatcher.watchlist.current()) is None:

@@ -35,11 +35,13 @@ def to_seconds(duration: float | str | timedelta) -> float:
 
 
 def in_words(seconds: float) -> str:
-    """Such as 45s, 5m or 1h30m, which `to_seconds` reads back."""
-    if seconds < 60:
-        return f"{seconds:.2g}s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours}h" * bool(hours) + f"{minutes}m" * bool(minutes)
+    """Such as 45s, 5m 3s or 1h 30m, which `to_seconds` reads back."""
+    if 0 < seconds < 1:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = ((hours, "h"), (minutes, "m"), (0 if hours else rest, "s"))
+    return " ".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
 
 
 def _read(duration: float | str | timedelta) -> float:
@@ -48,10 +50,3 @@ def _read(duration: float | str | timedelta) -> float:
     if isinstance(duration, str) and not _TERM.sub("", duration.lower()):
         return sum(float(count) * UNITS[unit] for count, unit in _TERM.findall(duration.lower()))
     return float(duration)
-
-
-def describe_duration(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h {minutes % 60:02}m"
-    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"

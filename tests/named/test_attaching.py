@@ -93,6 +93,25 @@ def test_jupyters_restart_does_not_stop_a_cell_in_the_foreground(attach, folder)
     assert second.eval("total") == "newer"
 
 
+def test_restart_and_run_all_does_not_cost_the_trained_model(attach, folder):
+    start = f"%nbdist start --cpus 2 --name {QUOTED}"
+    build = "%%prun\nnet = torch.nn.Linear(1, 1, bias=False); net.weight.data.zero_()"
+    first = attach(start)
+    first.run(build)
+    first.run("%%prun --background\nnet.weight.data += 1; gate('e'); net.weight.data += 1")
+    first.run("%nbdist detach")
+    second = attach(start)
+    assert "It holds `net`" in second.said and "%nbdist rollback attach-1" in second.said
+    (folder / "e").touch()
+    second.run(build)
+    second.run("%nbdist detach")
+    assert "%nbdist rollback attach-2 brings it back" in second.run(start).text
+    second.run("%nbdist rollback attach-1")
+    assert second.ranks("net.weight.item()") == [2, 2]
+    second.run("%%prun\ndel net")
+    second.run("%nbdist snapshots --drop-all")
+
+
 def test_faults_with_nobody_attached_are_repaired_and_told(attach, folder):
     kernel = attach()
     kernel.run("%%prun\nimport torch.distributed as dist\nkept = rank + 5")

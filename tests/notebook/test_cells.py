@@ -103,7 +103,7 @@ def test_ways_to_write_flags(kernel, flags):
         ("%%prun --scatter pool --ranks 0", "cannot be used with --ranks"),
         ("%%prun --cpus {absent}", "'absent' is not defined"),
         ("%nbdist stauts", "Did you mean status?"),
-        ("%nbdist stop now", "cannot take"),
+        ("%nbdist restart now", "cannot take"),
         ("%nbdist start --env A", "NAME=VALUE"),
     ],
 )

@@ -29,7 +29,7 @@ def find(widget, kind):
 
 
 def test_outside_a_notebook_it_is_a_table_of_who_uses_what():
-    rows = repr(picker(print)).splitlines()[1:]
+    rows = repr(picker(print, print)).splitlines()[1:]
     verdicts = [row.split("  ")[-1].strip() for row in rows]
     assert verdicts == ["in use by maria", "in use", "free", "n/a"]
 
@@ -41,7 +41,7 @@ def test_start_is_given_the_ticked_gpus_and_its_error_is_shown():
         calls.append(args)
         raise SpecError("no <luck>")
 
-    frame = Picker(start).frame
+    frame = Picker(start, print).frame
     ticks, go = find(frame, ipywidgets.Checkbox), find(frame, ipywidgets.Button)[-1]
     assert [tick.value for tick in ticks] == [False, False, True, True]
     ticks[3].value = False

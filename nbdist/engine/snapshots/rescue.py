@@ -18,7 +18,7 @@ from nbdist.engine.snapshots.scope import GENERATOR, Scope, is_within
 from nbdist.engine.snapshots.team import Team, describe
 from nbdist.engine.training.state import Layout
 from nbdist.errors import SpecError
-from nbdist.values.durations import describe_duration
+from nbdist.values.durations import in_words
 from nbdist.wire.catalog import AUTOMATIC, Catalog, Record, list_names
 
 
@@ -155,5 +155,5 @@ def _from_earlier(catalog: Catalog) -> str:
     if not catalog.records:
         return ""
     record = catalog.require(None)
-    age = describe_duration(max(0, time.time() - record.time))
+    age = in_words(max(0, time.time() - record.time))
     return f"Snapshot `{record.name}`, from {age} ago, has {record.contents}.\n{_way_back(record)}"

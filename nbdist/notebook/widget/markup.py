@@ -8,7 +8,7 @@ from html import escape
 
 from nbdist.notebook.widget import wording
 from nbdist.notebook.widget.monitor import HISTORY_SECONDS, RankView, Trace
-from nbdist.values.durations import describe_duration
+from nbdist.values.durations import in_words
 
 _STACK_FRAMES = 12
 _VARIABLES = 6
@@ -139,10 +139,10 @@ def _doing(view: RankView) -> Html:
     marks = [_mark(name) for name in ("straggler", "replaced") if getattr(view, name)]
     parts = [tag("span", "", tag("span", f"state {view.state}", icon, wording.state(view)), *marks)]
     if view.line:
-        since = f"line {view.line.line} for {describe_duration(view.line_seconds)} "
+        since = f"line {view.line.line} for {in_words(view.line_seconds)} "
         parts.append(tag("small", "line", since, tag("code", "", view.line.text)))
     elif view.silent:
-        parts.append(tag("small", "line", f"no answer for {describe_duration(view.line_seconds)}"))
+        parts.append(tag("small", "line", f"no answer for {in_words(view.line_seconds)}"))
     return tag("div", "stack doing", *parts)
 
 

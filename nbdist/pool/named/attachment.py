@@ -165,7 +165,7 @@ def start(name: str, request: PoolRequest, *, sees_whole_group: bool) -> Attachm
         path = [entry for entry in sys.path if isinstance(entry, str)]
         launch = Launch(request, Holder.here(), path, sees_whole_group, theirs.fileno())
         try:
-            _launch(launch)
+            complaint = _launch(launch)
         except BaseException:
             theirs.close()
             attachment.cluster.close()
@@ -173,12 +173,15 @@ def start(name: str, request: PoolRequest, *, sees_whole_group: bool) -> Attachm
     try:
         return attachment.meet(request, notice=notice)
     except HungUp:
-        if attachment.cluster.pid or not registry.find(name):
+        if attachment.cluster.pid:
             raise
+        if not registry.find(name):
+            raise NbdistError(f"cannot start pool {name!r}: {complaint}") from None
     return attach(name, wanted=request)  # Another kernel started it at the same moment.
 
 
-def _launch(launch: Launch) -> None:
+def _launch(launch: Launch) -> str:
+    """Returns once the daemon has claimed its name, or with why it has not."""
     done = subprocess.run(
         module_command("nbdist.pool.named.daemon"),
         input=pickle.dumps(launch),
@@ -187,5 +190,4 @@ def _launch(launch: Launch) -> None:
         pass_fds=[launch.fd],
         start_new_session=True,
     )
-    if done.returncode:
-        raise NbdistError(f"cannot start the pool's process:\n{os.fsdecode(done.stderr)}")
+    return os.fsdecode(done.stderr).strip()

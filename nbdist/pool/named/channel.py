@@ -22,6 +22,7 @@ from nbdist.pool.named.registry import Entry
 
 _HEADER = struct.Struct("!qQ")  # A question's number, 0, or minus the number answered; the size.
 _GREETING_SECONDS = 5
+_serving: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
 
 
 class HungUp(NbdistError):
@@ -39,6 +40,8 @@ class Channel:
         self._asked: dict[int, tuple[asyncio.Future[Any], object]] = {}
         self._answering: set[asyncio.Future[Any]] = set()
         self.closed = asyncio.create_task(self._serve())
+        _serving.add(self.closed)
+        self.closed.add_done_callback(_serving.discard)
 
     @classmethod
     async def connect(cls, entry: Entry) -> Channel:

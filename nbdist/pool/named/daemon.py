@@ -20,7 +20,7 @@ from typing import Any
 
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
-from nbdist.errors import NbdistError, SpecError
+from nbdist.errors import SpecError
 from nbdist.names.surroundings import setting_now
 from nbdist.pool import startup
 from nbdist.pool.control import status_of
@@ -239,17 +239,9 @@ class Daemon:
             loop.schedule(farewell()).result(_FAREWELL_SECONDS)
 
 
-async def _begin(launch: Launch, listener: socket.socket) -> Daemon | None:
-    assert launch.request.name is not None
-    starter = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=launch.fd)))
-    try:
-        entry = registry.claim(launch.request.name, listener.getsockname()[1])
-    except (OSError, NbdistError) as error:
-        starter.tell("goodbye", f"could not start: {error}", False)
-        return None
-    if entry is None:  # Another kernel was quicker. This one finds its record.
-        return None
+async def _begin(launch: Launch, entry: registry.Entry, listener: socket.socket) -> Daemon:
     daemon = Daemon(launch, entry)
+    starter = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=launch.fd)))
     await daemon.serve(listener, starter)
     return daemon
 
@@ -259,12 +251,15 @@ def main() -> None:
     if os.fork():  # Some editors end all that descends from a kernel.
         os._exit(0)
     os.setsid()
+    os.set_inheritable(launch.fd, False)
+    listener = socket.create_server(("127.0.0.1", 0))
+    if (entry := registry.claim(str(launch.request.name), listener.getsockname()[1])) is None:
+        sys.exit("another process was starting it too")
     with open(os.devnull, "r+") as nothing:
         for fd in (0, 1, 2):
             os.dup2(nothing.fileno(), fd)
-    os.set_inheritable(launch.fd, False)
-    if daemon := loop.schedule(_begin(launch, socket.create_server(("127.0.0.1", 0)))).result():
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: daemon.endings.put("was stopped"))
-        daemon.end(daemon.endings.get())
+    daemon = loop.schedule(_begin(launch, entry, listener)).result()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: daemon.endings.put("was stopped"))
+    daemon.end(daemon.endings.get())
     os._exit(0)

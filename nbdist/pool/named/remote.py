@@ -126,7 +126,9 @@ class RemoteSupervisor:
 
     def submit(self, call: Call) -> None:
         def answered(answer: asyncio.Future[None]) -> None:
-            if (error := answer.exception()) and call.order.id in self._open:
+            error = answer.exception()
+            is_told = isinstance(error, HungUp) and not self._cluster.broken  # By `_give_up`.
+            if error and not is_told and call.order.id in self._open:
                 self._fail(call, self._cluster.broken or f"the pool did not take the call: {error}")
 
         self.hold(call)
