@@ -4,7 +4,9 @@
 
 Each rank has a loader's worker, and the widget's monitor samples throughout. Each fault comes
 before any rank has stepped, and the step is then replayed from `zero_grad`, so the final weights
-must equal those of an undisturbed run. With a GPU, the ranks use NCCL.
+must equal those of an undisturbed run. After a death, the model is built again and rolled back:
+DDP to the snapshot that nbdist took then, and FSDP2 to one from before the step. With a GPU, the
+ranks use NCCL.
 """
 
 import contextlib
@@ -47,6 +49,8 @@ OTHERS = {
     "raise, then a death in the repair": 2,
     "die, then a death in the repair": 1.5,
     "raise, then a pause in the repair": 4,
+    "die in a snapshot": 1.5,
+    "die in a rollback": 1.5,
     "silent rank that comes back": 1,
     "silent rank that is replaced": 0.5,
     "no fault: a slow peer, overlapped": 3,
@@ -61,7 +65,8 @@ class Campaign:
         """Seconds from the fault to its message, and to the end of the next collective."""
         pool, victim = self.pool, self.chance.randrange(RANKS)
         before = [identity for *_, identity in pool.run(trainee.check)]
-        shards = pool.run(trainee.checkpoint)
+        if which == "FSDP2":
+            pool._control.take_snapshot()
         self.clock.write_text("")
         if fault.startswith("silent"):
             told, dead = self.silence(victim, replace="replaced" in fault)
@@ -69,21 +74,30 @@ class Campaign:
             self.clock.write_text(str(time.time()))
             assert pool.run(trainee.overlap, victim) == [10] * RANKS
             told, dead = time.time(), set()
+        elif fault.startswith("die in a "):
+            arguments = (fault.split()[-1], victim, self.chance.uniform(0, 0.2), str(self.clock))
+            error = pool.submit(trainee.repeat_until_a_death, *arguments).exception(HANG_SECONDS)
+            assert isinstance(error, nbdist.RankDiedError), repr(error)
+            told, dead = time.time(), {victim}
         else:
             told, dead = self.in_a_step(number, which, fault, victim)
         if dead:
             self.hear_of_deaths(dead, before)
-            pool.run(trainee.build, dead, shards)
+            pool.run(trainee.arrive, dead)
+            pool.run(trainee.build, which)
+            pool._control.roll_back()
+            pool.run(trainee.straighten)
         totals, keepsakes, now = zip(*pool.run(trainee.check), strict=True)
         usable = time.time()
         assert totals == (10,) * RANKS and keepsakes == tuple(range(RANKS))
-        assert {rank for rank in range(RANKS) if now[rank] != before[rank]} == dead
+        assert {rank for rank in range(RANKS) if now[rank][0] != before[rank][0]} == dead
+        assert dead or list(now) == before
         struck = float(self.clock.read_text())
         return told - struck, usable - struck
 
     def in_a_step(self, number, which, fault, victim):
         first, _, second = fault.partition(", then ")
-        job = self.pool.submit(trainee.step, number, which, first, victim, str(self.clock))
+        job = self.pool.submit(trainee.step, number, first, victim, str(self.clock))
         dead, expected = {victim} if first.startswith("die") else set(), {IN_A_STEP[first][1]}
         if first == "interrupt":
             until(lambda: self.clock.stat().st_size)
@@ -160,34 +174,39 @@ def start(folder):
 def main(count=200, seed=0):
     chance = random.Random(seed)
     odds = {fault: weight for fault, (weight, _) in IN_A_STEP.items()} | OTHERS
-    times, levels = defaultdict(list), {}
+    times, levels, difference = defaultdict(list), {}, 0.0
     with tempfile.TemporaryDirectory() as folder, start(Path(folder)) as whole:
         if whole.compute_devices[0].is_gpu:
             del odds["another collective"]  # NCCL may pair them, and the ranks step on garbage.
         pool = whole.options(timeout=HANG_SECONDS)
         campaign = Campaign(pool, Path(folder, "clock"), chance)
-        pool.run(trainee.build)
-        for number in range(count):
-            pool.run(trainee.step, number, MODELS[number % 2])
-        undisturbed = pool.run(trainee.weights)
-
-        pool.run(trainee.build)
+        faults = chance.choices(list(odds), list(odds.values()), k=count)
+        halves = dict(zip(MODELS, (range(count // 2), range(count // 2, count)), strict=True))
+        pool.run(trainee.arrive)
         loop.soon(Monitor(whole).start, lambda views: None)
-        for number, fault in enumerate(chance.choices(list(odds), list(odds.values()), k=count)):
-            which = MODELS[number % 2]
-            try:
-                with contextlib.redirect_stderr(io.StringIO()) as said:
-                    times[fault].append(campaign.inject(number, which, fault))
-                    pool.run(trainee.step, number, which)
-            except BaseException:
-                print(f"fault {number}, {fault}, on {which}:\n{said.getvalue()}", file=sys.stderr)
-                raise
-            if (number + 1) % 100 == 0:
-                print(f"{number + 1} of {count}", file=sys.stderr)
-            if (number + 1) % max(1, count // 4) == 0:
-                levels[number + 1] = usage(pool)
-        pairs = zip(pool.run(trainee.weights), undisturbed, strict=True)
-        difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
+        for which, numbers in halves.items():
+            pool.run(trainee.build, which)
+            for number in numbers:
+                pool.run(trainee.step, number)
+            undisturbed = pool.run(trainee.weights)
+
+            pool.run(trainee.build, which)
+            for number in numbers:
+                fault = faults[number]
+                try:
+                    with contextlib.redirect_stderr(io.StringIO()) as said:
+                        times[fault].append(campaign.inject(number, which, fault))
+                        pool.run(trainee.step, number)
+                except BaseException:
+                    heading = f"fault {number}, {fault}, on {which}"
+                    print(f"{heading}:\n{said.getvalue()}", file=sys.stderr)
+                    raise
+                if (number + 1) % 100 == 0:
+                    print(f"{number + 1} of {count}", file=sys.stderr)
+                if (number + 1) % max(1, count // 4) == 0:
+                    levels[number + 1] = usage(pool)
+            for ours, theirs in zip(pool.run(trainee.weights), undisturbed, strict=True):
+                difference = max(difference, (ours - theirs).abs().nan_to_num(1).max().item())
 
     assert difference < 1e-12, f"the weights are off by {difference:.1e}"
     print(f"{count} faults: no hang, no wrong sum, no false deadlock, no survivor's variable lost")

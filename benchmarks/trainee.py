@@ -1,9 +1,11 @@
-"""What the ranks run in the fault benchmark: a DDP model, an FSDP2 model and a loader's worker."""
+"""What the ranks run in the fault benchmark: a DDP or an FSDP2 model, and a loader's worker."""
 
 import contextlib
 import os
 import signal
+import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -11,10 +13,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import nbdist
+from nbdist.wire.codec import main_namespace
 
 RANKS = 4
 MODELS = ("DDP", "FSDP2")
@@ -27,39 +31,60 @@ def network():
     return nn.Sequential(*layers).to(nbdist.get_device(), torch.double)
 
 
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-
-
-def build(local_rank, replaced=range(RANKS), shards=None):
-    """Make all on the `replaced` ranks. DDP comes from a survivor, and FSDP2 from `shards`."""
+def arrive(local_rank, replaced=range(RANKS)):
+    """What the `replaced` ranks need beside the model."""
     if local_rank in replaced:
-        held.keepsake, held.net, held.sharded = local_rank, network(), network()
-        mesh = init_device_mesh(nbdist.get_device().type, (RANKS,))
-        for part in (held.sharded[0], held.sharded[2], held.sharded):
-            fully_shard(part, mesh=mesh)
-        held.optimizers = {"DDP": sgd(held.net), "FSDP2": sgd(held.sharded)}
-        for parameter in held.sharded.parameters():
-            held.optimizers["FSDP2"].state[parameter]["momentum_buffer"] = parameter.detach() * 0
-        for tensor, saved in zip(_shards(), shards or (), strict=shards is not None):
-            tensor.copy_(saved)
+        held.keepsake = local_rank
         held.loader = DataLoader([1.0], num_workers=1, persistent_workers=True)
-    source = min(set(range(RANKS)) - set(replaced), default=0)
-    nbdist.resync(held.net, held.optimizers["DDP"], src=source)
-    held.ddp = DistributedDataParallel(held.net, bucket_cap_mb=0.1)
+        main_namespace()["held"] = held  # Snapshots take what the rank's variables reach.
 
 
-def _shards():
-    state = held.optimizers["FSDP2"].state
-    pairs = ((p.detach(), state[p]["momentum_buffer"]) for p in held.sharded.parameters())
-    return [tensor.to_local() for pair in pairs for tensor in pair]
+def build(_, which):
+    """The cell that builds the model."""
+    net = held.net = network()
+    net.register_buffer("sign", torch.ones(1, device=nbdist.get_device()))
+    if which == "DDP":
+        held.model = DistributedDataParallel(net, bucket_cap_mb=0.1)
+    else:
+        mesh = init_device_mesh(nbdist.get_device().type, (RANKS,))
+        for part in (net[0], net[2], net):
+            held.model = fully_shard(part, mesh=mesh)
+    held.optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
 
 
-def checkpoint(_):
-    return [tensor.clone() for tensor in _shards()]
+def _trained():
+    state = held.optimizer.state
+    tensors = (t.detach() for p in held.net.parameters() for t in (p, *state.get(p, {}).values()))
+    return [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
 
 
-def step(local_rank, number, which, fault=None, victim=None, clock=None):
+def _negate():
+    """So that a mix of two snapshots, or half a rollback, would show in the final weights."""
+    for tensor in (*_trained(), held.net.sign):
+        tensor.neg_()
+
+
+def straighten(_):
+    if held.net.sign.item() < 0:
+        _negate()
+
+
+def repeat_until_a_death(local_rank, call, victim, seconds, clock):
+    """`call` is "snapshot" or "rollback"."""
+
+    def die():
+        Path(clock).write_text(str(time.time()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    nbdist.snapshot()
+    if local_rank == victim:
+        threading.Timer(seconds, die).start()
+    while True:
+        _negate()
+        getattr(nbdist, call)()
+
+
+def step(local_rank, number, fault=None, victim=None, clock=None):
     def strike(*_):
         with open(clock, "w") as file:
             file.write(str(time.time()))
@@ -86,11 +111,10 @@ def step(local_rank, number, which, fault=None, victim=None, clock=None):
         dist.new_group()
     generator = torch.Generator().manual_seed(number * RANKS + local_rank)
     x = (scale * torch.randn(16, 32, dtype=torch.double, generator=generator)).to(device)
-    model, net = (held.ddp, held.net) if which == "DDP" else (held.sharded, held.sharded)
-    held.optimizers[which].zero_grad()
-    with net[0].register_forward_hook(arm) if mine else contextlib.nullcontext():
-        (model(x) - x[:, :4]).square().mean().backward()
-    held.optimizers[which].step()
+    held.optimizer.zero_grad()
+    with held.net[0].register_forward_hook(arm) if mine else contextlib.nullcontext():
+        (held.model(x) - x[:, :4]).square().mean().backward()
+    held.optimizer.step()
 
 
 def overlap(local_rank, slow):
@@ -112,9 +136,8 @@ def leave_a_collective(_):
 def check(local_rank):
     total = torch.tensor(local_rank + 1, device=nbdist.get_device())
     dist.all_reduce(total)
-    return total.item(), held.keepsake, (os.getpid(), id(held.net), id(held.sharded))
+    return total.item(), held.keepsake, (os.getpid(), id(held.model))
 
 
 def weights(_):
-    tensors = [*held.net.parameters(), *_shards()]
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+    return torch.cat([tensor.flatten() for tensor in _trained()])

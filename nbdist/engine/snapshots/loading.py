@@ -16,7 +16,15 @@ from nbdist.engine.snapshots import entries, parts, saving, trainers
 from nbdist.engine.snapshots.entries import Entry
 from nbdist.engine.snapshots.packing import Unpacker
 from nbdist.engine.snapshots.restoring import Plan, Refused
-from nbdist.engine.snapshots.scope import MODEL, OBJECT, PROGRESS, Missing, Scope, is_within
+from nbdist.engine.snapshots.scope import (
+    GENERATOR,
+    MODEL,
+    OBJECT,
+    PROGRESS,
+    Missing,
+    Scope,
+    is_within,
+)
 from nbdist.engine.snapshots.team import Team, describe
 from nbdist.engine.training import state
 from nbdist.errors import SpecError
@@ -79,7 +87,9 @@ class Rollback:
             except Missing as missing:
                 if _is_made_later(entry, entry.trainer in unfinished, self._scope):
                     continue
-                if manifest.is_lent and not entry.is_replicated:
+                if entry.kind == GENERATOR:
+                    plan.notes.append(f"{missing}, so that generator was skipped")
+                elif manifest.is_lent and not entry.is_replicated:
                     skipped.append(entry.name)  # The lender may always have been alone with it.
                 else:
                     problems[entry.name] = str(missing)

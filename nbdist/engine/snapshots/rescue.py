@@ -14,8 +14,9 @@ from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.loading import rollback_line
 from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.saving import Loan
-from nbdist.engine.snapshots.scope import GENERATOR, Scope, is_within
+from nbdist.engine.snapshots.scope import GENERATOR, Scope, Variables, is_within
 from nbdist.engine.snapshots.team import Team, describe
+from nbdist.engine.training import state
 from nbdist.engine.training.state import Layout
 from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
@@ -59,6 +60,21 @@ class Survey:
             tuple(capture.step_counts),
             capture.digests(capture.comparable),
         )
+
+
+def owners(scope: Scope, functions: list[Variables]) -> list[Variables]:
+    """The locals of those functions that have a model or an optimizer of their own."""
+
+    def trained(named: state.Named) -> set[int]:
+        optimizers = (state.unwrap(found.value) for found in named.of(state.Kind.OPTIMIZER))
+        return named.weights | set(map(id, optimizers))
+
+    known, found = trained(scope.named), []
+    for variables in functions:
+        if own := trained(state.named(variables)) - known:
+            known |= own
+            found.append(variables)
+    return found
 
 
 def choose(holdings: Mapping[int, Holding]) -> tuple[list[int], list[str]]:

@@ -79,9 +79,10 @@ class Service:
         """While there are no process groups, so that no `state_dict` can wait for a dead rank."""
         failed = tasks.last_failure.__traceback__ if tasks.last_failure else None
         stack = [frame for frame, _ in traceback.walk_tb(failed)][::-1]
-        homes = [dict(frame.f_locals) for frame in _functions(stack)]
+        functions = [self._hold.variables(), *(dict(f.f_locals) for f in _functions(stack))]
         with _plain_modes():
-            self._survey = rescue.Survey(self._new_scope([self._hold.variables(), *homes]))
+            owners = rescue.owners(self._new_scope([]), functions)
+            self._survey = rescue.Survey(self._new_scope(owners))
 
     def forget_survey(self) -> None:
         self._survey = None
