@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import json
 import os
 import shutil
@@ -43,6 +44,7 @@ class Cluster(Roster):
         self._link: Link | None = None
         self._wiring: Wiring | None = None
         self._hosts_changed = asyncio.Event()
+        self._owner = [self]  # Of the processes. Its heirs share this list.
 
     async def start(
         self, template: HostSpec, backend: str | None, status: Callable[[str], None]
@@ -54,19 +56,42 @@ class Cluster(Roster):
         self._link = Link(wiring.client, self._on_event)
         spec = {"owner": os.getpid(), "folder": self.folder, "secret": wiring.secret}
         spec |= {"engine": wiring.engine, "client": wiring.client, "monitor": wiring.monitor}
+        owner = self._owner
         self.controller = Process(
             "controller",
             module_command("nbdist.cluster.controller"),
             {SPEC_VARIABLE: json.dumps(spec)},
             self.folder,
-            lambda code, output: self.fail(f"the controller died (exit code {code})", output),
+            lambda code, output: owner[0].fail(f"the controller died (exit code {code})", output),
         )
         template = replace(template, connection=wiring.engine)
-        await self.site.start(Launch(template, self.folder, status, self._lose_host))
+        await self.site.start(
+            Launch(template, self.folder, status, lambda *end: owner[0]._lose_host(*end))
+        )
         hellos = await self._greetings()
         wiring.release()
         self._watch_hosts()
         self.members = self._assign_ranks(hellos, backend)
+        await asyncio.gather(*(self._spawn(member) for member in self.members))
+
+    def hand_over(self) -> Cluster:
+        """An heir that has the controller and the keepers. To its holders, this one is stopped."""
+        assert self._link is not None
+        heir = self._owner[0] = copy.copy(self)
+        heir.on_event, heir.on_broken = lambda rank, event: None, lambda: None
+        heir.hosts, heir.members = copy.deepcopy((self.hosts, self.members))
+        link, self._link = self._link, None
+        self._shut("the pool is stopped")
+        link.give_up(self.broken)
+        link.on_event = heir._on_event
+        heir._watch_hosts()
+        return heir
+
+    async def start_again(self) -> None:
+        """For an heir: end the ranks, and return when their successors answer."""
+        endings = (self.ask_keeper(host, m.EndRanks()) for host in range(len(self.hosts)))
+        await asyncio.gather(*endings)
+        self.members = [Member(member.spec, member.hostname) for member in self.members]
         await asyncio.gather(*(self._spawn(member) for member in self.members))
 
     async def _greetings(self) -> list[m.Hello]:
@@ -163,15 +188,19 @@ class Cluster(Roster):
         return self._ask(keeper_address(host), request, self.hosts[host].lost)
 
     def _ask(self, address: bytes, request: m.Request[T], gone: str) -> asyncio.Future[T]:
-        assert self._link is not None
+        if self._link is None or self.broken:
+            future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+            future.set_exception(Gone(self.broken))
+            future.exception()  # Nobody need be listening.
+            return future
         future = self._link.ask(address, request)
-        if gone or self.broken:
-            self._link.give_up(self.broken or gone, address)
+        if gone:
+            self._link.give_up(gone, address)
         return future
 
     def tell(self, rank: int, request: m.Request[Any]) -> None:
-        assert self._link is not None
-        self._link.tell(self.members[rank].spec.address.encode(), request)
+        if self._link is not None:
+            self._link.tell(self.members[rank].spec.address.encode(), request)
 
     def _on_event(self, keeper: bytes, rank: int | None, event: m.Event) -> None:
         index = int(keeper.rpartition(b"-")[2])
@@ -197,7 +226,8 @@ class Cluster(Roster):
 
     def _watch_hosts(self) -> None:
         """Counts checks, not seconds, so that a notebook that was paused blames nobody."""
-        assert self._link is not None
+        if self._link is None:
+            return
         heard, self._link.heard = self._link.heard, set()
         for index, host in enumerate(self.hosts):
             host.silent_checks = 0 if keeper_address(index) in heard else host.silent_checks + 1
@@ -257,6 +287,8 @@ class Cluster(Roster):
         self._end_processes()
 
     def _end_processes(self) -> None:
+        if self._owner[0] is not self:
+            return
         self.site.stop()
         if self.controller is not None:
             self.controller.stop()

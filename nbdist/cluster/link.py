@@ -22,7 +22,7 @@ T = TypeVar("T")
 _SIDE_THREAD = (
     *(m.Probe, m.Pulse, m.Weigh, m.ListNames, m.FreeCache, m.Interrupt, m.Abort, m.Answer),
     m.Hold,
-    *(m.Fetch, m.Piece, m.Release, m.Spawn, m.Kill, m.Sample, m.Knock),
+    *(m.Fetch, m.Piece, m.Release, m.Spawn, m.Kill, m.Sample, m.Knock, m.EndRanks, m.FindChange),
     *(TakeCensus, ReadClock, RecordsJob, TakeTrace, SyncCatalog),
 )
 
@@ -38,7 +38,7 @@ class Link:
         self, info: dict[str, Any], on_event: Callable[[bytes, int | None, m.Event], None]
     ) -> None:
         self.heard: set[bytes] = set()  # Keepers. A pulse may be queued behind large replies.
-        self._on_event = on_event
+        self.on_event = on_event
         self._loop = asyncio.get_running_loop()
         self._context: zmq.Context[Any] = zmq.Context()
         self._direct = sockets.connect(self._context, info, "mux", OWNER)
@@ -88,7 +88,7 @@ class Link:
         self.heard.add(keeper)
         event = pickle.loads(data)
         if not isinstance(event, m.Reply):
-            self._on_event(keeper, None if source == sockets.KEEPER else int(source), event)
+            self.on_event(keeper, None if source == sockets.KEEPER else int(source), event)
         elif (asked := self._asked.get(event.ask)) and not asked[1].done():
             if event.error:
                 asked[1].set_exception(NbdistError(event.error))

@@ -30,6 +30,7 @@ import zmq
 from nbdist.devices.readings import Sampler
 from nbdist.host.beacon import Beacon, knock
 from nbdist.host.child import Child, open_descriptors
+from nbdist.host.installation import Installation
 from nbdist.host.preparation import check_way_back, no_way_back, own_address, prepare
 from nbdist.host.vault import Vault
 from nbdist.wire import messages as m
@@ -59,6 +60,7 @@ class Keeper:
     def __init__(self, spec: HostSpec) -> None:
         self._spec = spec
         self._hello = prepare(spec)
+        self._installation = Installation()
         self._inherited = open_descriptors()
         self._beacon = None
         if spec.owner_pid is None and not self._hello.error:
@@ -143,6 +145,17 @@ class Keeper:
                 child.relay_output()
             self._reap()
 
+    def _make_room(self) -> None:
+        """For new ranks, which want the same devices."""
+        self._end_ranks()
+        for child in self._children.values():
+            child.kill()
+        self._end_ranks()
+        if self._children:
+            raise OSError("a rank outlives being killed")
+        _end_descendants()
+        self._segments.clear()
+
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -169,6 +182,12 @@ class Keeper:
                 return self._spawn(spec)
             case m.Kill(rank) if rank in self._children:
                 self._children[rank].kill()
+            case m.EndRanks():
+                self._make_room()
+            case m.FindChange(path):
+                first = os.environ["PYTHONPATH"] if "PYTHONPATH" in self._spec.env else ""
+                path = path and (*filter(None, first.split(os.pathsep)), *path)
+                return self._installation.find_change(path)
             case m.Sample():
                 pids = {rank: child.pid for rank, child in self._children.items()}
                 ranks = self._ranks.items()

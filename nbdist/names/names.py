@@ -64,7 +64,7 @@ class Names:
         self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         hidden = getattr(self._shell, "user_ns_hidden", {})
         self._ledger = Ledger(self.namespace, hidden, world_size)
-        self._first = first
+        self.first = first
         self._local = local
         self._lock = threading.RLock()
         self._reports: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -124,10 +124,10 @@ class Names:
 
     def _planned(self, plan: Plan, ranks: Sequence[int], deaths: int) -> Planned:
         accounts, autoreload = list(self._ledger.accounts), self._autoreload()
-        setting = surroundings.wanted(self._first, local=self._local and bool(ranks))
+        setting = surroundings.wanted(self.first, local=self._local and bool(ranks))
         deliveries = {}
         for rank in ranks:
-            changes = surroundings.changes(self._settings.get(rank, self._first), setting)
+            changes = surroundings.changes(self._settings.get(rank, self.first), setting)
             shipment = plan.shipments.setdefault(rank, Shipment())
             offers, imports, fetched = shipment.offers, shipment.imports, shipment.fetched
             if changes or offers or imports or fetched:

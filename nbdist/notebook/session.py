@@ -100,19 +100,21 @@ class Session:
         if self.last_pool is None:
             raise SpecError("there is no pool to restart; start one with %nbdist start")
         self._refuse_if_left()
-        self._tell_of_snapshots()
-        self.last_pool._restart()
+        was_running, snapshots = current_pool() is not None, self._snapshots()
+        if (why := self.last_pool._restart()) and was_running:
+            lost = f". Its snapshots are gone: {snapshots}" if snapshots else ""
+            print(f"nbdist: the pool started afresh, as {why}{lost}", file=sys.stderr)
         return self.last_pool
 
     def stop(self) -> None:
         if pool := current_pool():
-            self._tell_of_snapshots()
+            if snapshots := self._snapshots():
+                print(f"nbdist: the pool's snapshots end with it: {snapshots}", file=sys.stderr)
             pool.close()
 
-    def _tell_of_snapshots(self) -> None:
-        if (pool := current_pool()) and (records := pool._control.catalog().records):
-            names = ", ".join(record.name for record in records)
-            print(f"nbdist: the pool's snapshots end with it: {names}", file=sys.stderr)
+    def _snapshots(self) -> str:
+        records = pool._control.catalog().records if (pool := current_pool()) else ()
+        return ", ".join(record.name for record in records)
 
     def let_go(self) -> None:
         if pool := current_pool():

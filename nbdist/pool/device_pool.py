@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from nbdist.cluster.cluster import Cluster
 from nbdist.devices.device import Device
 from nbdist.devices.selection import GpuSpec
 from nbdist.errors import NbdistError, SpecError
-from nbdist.pool import startup
+from nbdist.names.surroundings import setting_now
+from nbdist.pool import restart, startup
 from nbdist.pool.choosing import choose
 from nbdist.pool.request import PoolRequest
 from nbdist.pool.view import View
@@ -104,10 +106,35 @@ class DevicePool(View):
             return True
         return request.is_met_by(self._request, self._cluster.members)
 
-    def _restart(self) -> None:
-        """New ranks on the same devices, behind the same object."""
+    def _restart(self) -> str:
+        """New ranks on the same devices, behind the same object. Returns why it was not warm."""
+        why = "the pool had ended" if self.closed else self._why_cold()
+        old = self._cluster
+        if not why:
+            try:
+                self._leave(lambda: None)
+                self._start_again()
+                return ""
+            except NbdistError as error:
+                why = f"new ranks did not start ({error})"
+                old.close()
         self.close()
         self._open(self._request)
+        return why
+
+    def _why_cold(self) -> str:
+        if self._attachment is not None:
+            return self._attachment.why_cold(setting_now())
+        assert isinstance(self._cluster, Cluster)
+        return startup.wait(restart.why_cold(self._cluster, self._names.first, setting_now()))
+
+    def _start_again(self) -> None:
+        if self._attachment is not None:
+            return self._attach(self._attachment.start_again())
+        assert isinstance(self._cluster, Cluster)
+        whole = self._sees_whole_group
+        started = startup.start_again(self._cluster, self._names.first, sees_whole_group=whole)
+        return self._use(*started, self._request)
 
     @property
     def _has_left(self) -> bool:

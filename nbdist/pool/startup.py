@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from nbdist.cluster.mesh import find_cut
 from nbdist.errors import NbdistError, interruption
 from nbdist.host import networks
 from nbdist.names.names import Names
-from nbdist.names.surroundings import setting_now
+from nbdist.names.surroundings import Setting, setting_now
 from nbdist.output.console import Console
 from nbdist.pool.dispatch import Dispatcher
 from nbdist.pool.request import PoolRequest
@@ -26,13 +27,8 @@ T = TypeVar("T")
 
 def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dispatcher]:
     site, template, notice = request.resolve()
-    cluster, setting = Cluster(site), setting_now()
-
-    def dispatch() -> Dispatcher:
-        names = Names(len(cluster.members), setting, local=cluster.is_local)
-        supervisor = Supervisor(cluster, names.rank_lost, sees_whole_group=sees_whole_group)
-        return Dispatcher(cluster, supervisor, names)
-
+    cluster = Cluster(site)
+    dispatch = functools.partial(_dispatch, cluster, setting_now(), sees_whole_group)
     with showing_start(cluster.close) as console:
         if notice:
             console.note(notice)
@@ -40,6 +36,34 @@ def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dis
         for note in advice(cluster, template):
             console.note(note)
         return cluster, dispatcher
+
+
+def start_again(
+    old: Cluster, first: Setting, *, sees_whole_group: bool
+) -> tuple[Cluster, Dispatcher]:
+    """New ranks from the old cluster's keepers, which started with `first`."""
+    cluster = old
+
+    async def renew() -> Dispatcher:
+        nonlocal cluster
+        cluster = old.hand_over()
+        await cluster.start_again()
+        return await join(cluster, lambda: _dispatch(cluster, first, sees_whole_group))
+
+    def undo() -> None:
+        loop.schedule(asyncio.sleep(0)).result()  # By now it is known who has the processes.
+        cluster.close()
+
+    with showing_start(undo) as console:
+        console.status("restarting the pool")
+        dispatcher = wait(renew())
+        return cluster, dispatcher
+
+
+def _dispatch(cluster: Cluster, first: Setting, sees_whole_group: bool) -> Dispatcher:
+    names = Names(len(cluster.members), first, local=cluster.is_local)
+    supervisor = Supervisor(cluster, names.rank_lost, sees_whole_group=sees_whole_group)
+    return Dispatcher(cluster, supervisor, names)
 
 
 @contextlib.contextmanager
@@ -72,18 +96,22 @@ async def connect(
     status: Callable[[str], None],
     supervise: Callable[[], T],
 ) -> T:
-    """`supervise` is called as soon as there are ranks."""
     status("starting the pool: importing torch")
     await cluster.start(template, backend, status)
     status("starting the pool: connecting the ranks")
+    return await join(cluster, supervise)
+
+
+async def join(cluster: Cluster, supervise: Callable[[], T]) -> T:
+    """Make the process group of new ranks. `supervise` is called first."""
     supervising = supervise()
     if cut := await find_cut(cluster):
         raise NbdistError(
             f"cannot connect the ranks: {cut}. Open the hosts' firewalls to each "
             "other, or choose another network with --interface"
         )
-    join = m.Join(await cluster.ask(0, m.OpenStore()), m.Layout())
-    await asyncio.gather(*(cluster.ask(member.rank, join) for member in cluster.members))
+    request = m.Join(await cluster.ask(0, m.OpenStore()), m.Layout())
+    await asyncio.gather(*(cluster.ask(member.rank, request) for member in cluster.members))
     return supervising
 
 

@@ -335,6 +335,18 @@ class Kill(Request[None]):
 
 
 @dataclass(frozen=True)
+class EndRanks(Request[None]):
+    """And all that they have started."""
+
+
+@dataclass(frozen=True)
+class FindChange(Request[str]):
+    """The answer is a file that a fresh keeper would load otherwise, or is empty."""
+
+    sys_path: tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
 class Sample(Request[dict[int, Reading]]):
     pass
 

@@ -42,6 +42,12 @@ class TestASubmittedJob:
     def test_one_rank_fails(self, kernel):
         checks.one_rank_fails(kernel)
 
+    def test_a_restart_keeps_the_job(self, kernel, network):
+        before, pids = jobs(network), kernel.ranks("os.getpid()")
+        assert "afresh" not in kernel.run("%nbdist restart").text
+        assert jobs(network) == before and not set(kernel.ranks("os.getpid()")) & set(pids)
+        assert kernel.ranks(checks.SUM) == [6] * 4
+
     def test_a_cut_link_spares_the_other_node_and_stop_cancels(self, kernel, network):
         checks.link_is_cut(kernel, network, "n2")
         assert not jobs(network)

@@ -115,7 +115,8 @@ else:
 def test_a_restart_keeps_the_name_and_a_killed_daemon_takes_its_ranks_along():
     with nbdist.DevicePool(cpus=1, name="short") as pool:
         pool.push(x=1)
-        pool._restart()
+        keeper = pool.run(lambda _: os.getppid())
+        assert pool._restart() == "" and pool.run(lambda _: os.getppid()) == keeper
         assert list(pool.run(lambda _: "x" in vars(sys.modules["__main__"]))) == [False]
         processes, temporary = family("short"), Path(pool._cluster.folder)
         job = pool.submit(lambda _: __import__("time").sleep(600))

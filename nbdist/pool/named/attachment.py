@@ -18,6 +18,7 @@ from nbdist.cluster import loop
 from nbdist.cluster.processes import module_command
 from nbdist.errors import NbdistError
 from nbdist.names.names import Names
+from nbdist.names.surroundings import Setting
 from nbdist.output.record import Record
 from nbdist.output.transcript import Transcript
 from nbdist.pool import startup
@@ -87,6 +88,21 @@ class Attachment:
 
     def leave(self) -> None:
         loop.schedule(self.cluster.leave()).result()
+
+    def why_cold(self, now: Setting) -> str:
+        async def ask() -> str:
+            return str(await self._channel.ask("why_cold", now))
+
+        try:
+            return startup.wait(ask())
+        except HungUp:
+            return "the pool had ended"
+
+    def start_again(self) -> Attachment:
+        """The daemon lets this kernel go, and it comes back to the new ranks."""
+        self.cluster.broken = "the pool is stopped"
+        loop.schedule(self.cluster.last_word("start_again")).result()
+        return attach(self.cluster.name)
 
     def _welcome(self, welcome: Welcome) -> None:
         cluster, self.request, self.notes = self.cluster, welcome.request, welcome.notes

@@ -22,7 +22,7 @@ from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.errors import SpecError
 from nbdist.names.surroundings import setting_now
-from nbdist.pool import startup
+from nbdist.pool import restart, startup
 from nbdist.pool.control import status_of
 from nbdist.pool.named import registry
 from nbdist.pool.named.channel import Channel
@@ -112,6 +112,23 @@ class Daemon:
         self._log.heading(f"pool {self._entry.name!r} started with {len(cluster.members)} ranks")
         return self._custody
 
+    def _start_again(self, old: Cluster) -> None:
+        async def start(cluster: Cluster) -> Custody:
+            whole = self._launch.sees_whole_group
+            try:
+                await cluster.start_again()
+                self._custody = await startup.join(
+                    cluster, lambda: Custody(cluster, self._log, sees_whole_group=whole)
+                )
+            except Exception as error:
+                self.endings.put(f"could not restart: {error}")
+                raise
+            self._log.heading(f"pool {self._entry.name!r} restarted")
+            return self._custody
+
+        self._cluster, self._custody, self._progress = old.hand_over(), None, "restarting the pool"
+        self._starting = asyncio.create_task(start(self._cluster))
+
     # Kernels
 
     async def _attach(
@@ -145,7 +162,12 @@ class Daemon:
                 custody.supervisor.machine.state.deaths,
                 tuple(self._notes),
             )
-            channel.handlers = {**channel.handlers, **custody.handlers}
+            channel.handlers = {
+                **channel.handlers,
+                **custody.handlers,
+                "why_cold": functools.partial(restart.why_cold, cluster, self._first),
+                "start_again": functools.partial(self._start_again, cluster),
+            }
             channel.tell("welcome", welcome)
             custody.hand_over(channel)
             await asyncio.sleep(0)  # The answer follows all of that.

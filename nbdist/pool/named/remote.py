@@ -65,9 +65,9 @@ class RemoteCluster(Roster):
     async def leave(self) -> None:
         """Once the daemon has all that was sent, since shared memory ends with this process."""
         self.goodbye("is detached", True)
-        await self._last_word("detach")
+        await self.last_word("detach")
 
-    async def _last_word(self, word: str) -> None:
+    async def last_word(self, word: str) -> None:
         with contextlib.suppress(HungUp, asyncio.TimeoutError):
             await asyncio.wait_for(self._channel.ask(word), _ANSWER_SECONDS)
         self._channel.close()
@@ -77,7 +77,7 @@ class RemoteCluster(Roster):
         if self.has_left:
             return
         self.broken = self.broken or "the pool is stopped"
-        loop.schedule(self._last_word("end")).result()
+        loop.schedule(self.last_word("end")).result()
         entry = registry.find(self.name)
         if entry and entry.record["pid"] == self.pid:
             registry.stop(entry)

@@ -1,0 +1,86 @@
+"""A restart forks new ranks from the running keeper, unless a fresh one would differ."""
+
+import os
+import sys
+
+import psutil
+import pytest
+
+from nbdist.host.installation import Installation
+from tests.kernel import Kernel
+
+START = "import os, nbdist, torch\n%nbdist start --cpus 2\npool = nbdist.current_pool()"
+STUCK = """%%prun --background
+import subprocess
+left = subprocess.Popen(["sleep", "600"], start_new_session=True)
+print("pid", left.pid, flush=True)
+torch.distributed.barrier() if rank else left.wait()"""
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """Its keeper loads `sitecustomize`, which stands for an installed package."""
+    folder = tmp_path_factory.mktemp("restart")
+    (folder / "lib").mkdir()
+    (folder / "lib" / "sitecustomize.py").write_text("version = 1")
+    path = os.pathsep.join([str(folder / "lib"), os.environ.get("PYTHONPATH", "")])
+    kernel = Kernel(folder, {"PYTHONPATH": path})
+    try:
+        kernel.run(START)
+        yield kernel
+    finally:
+        kernel.close()
+
+
+def restart(kernel):
+    """Whether it was warm, and what it said."""
+    before = kernel.ranks("os.getppid()")
+    said = kernel.run("%nbdist restart").stderr
+    assert kernel.ranks("nbdist.all_reduce(1)") == [2, 2]
+    return kernel.ranks("os.getppid()") == before, said
+
+
+def test_new_ranks_follow_the_notebook_and_find_the_snapshots(kernel):
+    make = "model = torch.nn.Linear(1, 1); torch.nn.init.constant_(model.weight, {})"
+    kernel.run(f"%%prun\n{make.format('rank + 1')}\nmarker = 1")
+    kernel.run("%nbdist snapshot kept\nold = pool.options(ranks=0)\nlr = 3")
+    kernel.run("os.environ['MINE'] = 'x'; os.chdir('lib')")
+    assert restart(kernel) == (True, "")
+    found = "'marker' in globals(), lr, os.environ['MINE'], os.path.basename(os.getcwd())"
+    assert kernel.ranks(found) == [(False, 3, "x", "lib")] * 2
+    assert "stopped" in kernel.run("old.run(print)", "NbdistError").traceback
+    kernel.run(f"%%prun\n{make.format(0)}")
+    kernel.run("%nbdist rollback kept")
+    assert kernel.ranks("model.weight.item()") == [1, 2]
+    assert kernel.eval("pool.client[:].apply_sync(os.getpid)") == kernel.ranks("os.getpid()")
+
+
+def test_it_ends_a_stuck_job_and_its_children_and_the_next_death_is_repaired(kernel):
+    cell = kernel.run(STUCK)
+    kernel.run("job = _")
+    kernel.until(lambda: cell.stdout.count("pid") == 2)
+    kernel.run("%nbdist restart")
+    assert "stopped" in kernel.run("job.result()", "NbdistError").traceback
+    assert not any(psutil.pid_exists(int(line.split()[-1])) for line in cell.stdout.splitlines())
+    kernel.run("%%prun --ranks 1\nos._exit(1)", "RankDiedError")
+    assert kernel.ranks("nbdist.all_reduce(1)") == [2, 2]
+
+
+def test_a_changed_package_or_start_up_variable_makes_it_cold(kernel):
+    kernel.run("%%prun\nmodel = torch.nn.Linear(1, 1)")
+    kernel.run("%nbdist snapshot last")
+    (kernel.folder / "lib" / "sitecustomize.py").write_text("version = 22")
+    warm, said = restart(kernel)
+    assert not warm and "sitecustomize.py has changed" in said and "last" in said
+    assert kernel.ranks("__import__('sitecustomize').version") == [22, 22]
+    kernel.run("%env PYTHONHASHSEED=0")
+    warm, said = restart(kernel)
+    assert not warm and "PYTHONHASHSEED" in said
+    assert kernel.ranks("__import__('sys').flags.hash_randomization") == [0, 0]
+
+
+def test_a_package_that_now_comes_first_on_the_path_is_a_change(tmp_path):
+    installation = Installation()
+    assert installation.find_change(sys.path) == ""
+    (tmp_path / "psutil.py").touch()
+    assert installation.find_change([str(tmp_path), *sys.path]) == str(tmp_path / "psutil.py")
