@@ -37,6 +37,9 @@ def whole(work, expected):
 from statistics import median
 """
 STEP = "each_step(lambda: pool.run(kept_step))"
+RUN = f"each_step(lambda: executor.run(['seen'], rows)[0] == 1) - {STEP}"
+FEED = f"each_step(lambda: pool.run(lambda _, x: on_device(x.view(-1)), pool.feed_parallel(halves))) - {STEP}"
+CLONE = "each_step(lambda: batch.clone() is not batch)"
 COPY = "each_step(lambda: spare.copy_(batch) is spare)"
 # The work, its floor and the most that their ratio may be. Each expression gives seconds.
 ROWS = {
@@ -45,16 +48,9 @@ ROWS = {
         "whole(lambda: list(pool.map(lambda _: on_device(w.kept_payload(64)), range(ITEMS))), [1] * ITEMS)",
         1.3,
     ),
-    "`ParallelExecutor.run` of 64 MiB, beyond its step": (
-        f"each_step(lambda: executor.run(['seen'], rows)[0] == 1) - {STEP}",
-        COPY,
-        1.3,
-    ),
-    "`feed_parallel` of 64 MiB, beyond its step": (
-        f"each_step(lambda: pool.run(lambda _, x: on_device(x.view(-1)), pool.feed_parallel(halves))) - {STEP}",
-        COPY,
-        1.3,
-    ),
+    "`ParallelExecutor.run` of 64 MiB, beyond its step; the floor is `clone()`": (RUN, CLONE, 1.3),
+    "The same for `feed_parallel`": (FEED, CLONE, 1.3),
+    "`ParallelExecutor.run`; the floor is `copy_()` into used memory": (RUN, COPY, 1.3),
     "`nbdist.log(loss=loss)`; the floor is `loss.item()`": (
         "pool.options(ranks=0).run(logging, True)[0]",
         "pool.options(ranks=0).run(logging, False)[0]",
