@@ -67,3 +67,16 @@ if not rank: dist.send(gate, 1)
 work.wait()
 assert x.item() == 2"""
     assert "Recorded the first" in kernels[2].run(code).displayed
+
+
+def test_a_running_job_is_traced_and_goes_on(kernels):
+    kernel = kernels[2]
+    loop = "for _ in DataLoader(range(10**6), collate_fn=read): step(8).item()"
+    kernel.run(f"%%prun --background\nbuild(2, 256)\n{loop}")
+    kernel.run("job = _")
+    for _ in range(2):
+        shown = kernel.run("%nbdist trace 500ms").displayed
+        print(shown)
+        assert re.match(CASES["loader"][2], shown)
+    assert "model" in kernel.run("%nbdist memory").displayed and not kernel.eval("job.done()")
+    kernel.run("%nbdist interrupt")
