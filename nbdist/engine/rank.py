@@ -25,6 +25,7 @@ from nbdist.engine.groups.membership import Groups
 from nbdist.engine.ipengine import Engine
 from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.memory import census
+from nbdist.engine.memory.standstill import Standstill
 from nbdist.engine.metrics import Metrics
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
@@ -87,6 +88,7 @@ class Rank:
         self._mail = Mailroom()
         self._receiver = Receiver(self._names, self._modules, self._mail, self._interrupts)
         self._switch = Switch(spec, device, self._groups, lambda n: self.uplink.send(m.Note(n)))
+        self._standstill = Standstill(self._interrupts)
         self._tracer = Tracer(spec.rank, device, self._interrupts)
         self._runner = Runner(
             shell, device, self._interrupts, self.uplink, self._mail, self._tracer
@@ -172,6 +174,7 @@ class Rank:
             case m.MarkLost(names, stamp):
                 return self._names.mark_lost(names, stamp)
             case m.Forget(key):
+                self._tracer.forget(key)
                 return tasks.forget(key)
             case StopTrace():
                 return self._tracer.stop_if_ended()
@@ -199,7 +202,7 @@ class Rank:
             case m.Weigh():
                 return holdings.weigh(self._device)
             case TakeCensus():
-                return aside(census.take, self._variables, self._device)
+                return aside(census.take, self._variables, self._device, self._standstill)
             case ReadClock():
                 return time.time()
             case RecordsJob():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import linecache
 import os
 import re
@@ -29,16 +30,22 @@ _THREAD_WAITS = (threading.Thread.join.__code__, Future.result.__code__)
 
 def main_thread_frames() -> list[FrameType]:
     """The frames of the running cell or function, outermost first. Empty when idle."""
-    frames = []
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if frame is sys._getframe():  # A frame that held itself would keep the others' tensors alive.
-        frame = sys._getframe(1)
-    while frame is not None:
-        frames.append(frame)
-        if frame.f_code.co_name == "_as_user_code":
-            return frames[::-1]
-        frame = frame.f_back
-    return []
+    # In Python 3.11 a collection can start while a frame is read, and let that frame end meanwhile.
+    frames, collects = [], gc.isenabled()
+    try:
+        gc.disable()
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame is sys._getframe():  # A frame that held itself would keep tensors alive.
+            frame = sys._getframe(1)
+        while frame is not None:
+            frames.append(frame)
+            if frame.f_code.co_name == "_as_user_code":
+                return frames[::-1]
+            frame = frame.f_back
+        return []
+    finally:
+        if collects:
+            gc.enable()
 
 
 def is_users(filename: str) -> bool:
@@ -87,7 +94,7 @@ def blocked_in(frames: list[FrameType], *, on_stream: bool) -> str | None:
 
     With collectives queued `on_stream`, any line that touches the GPU can be where it waits.
     """
-    if not frames:
+    if not frames or frames[-1].f_code.co_name == "_stand_still":
         return None
     top = _frame(frames[-1])
     calls = _distributed_calls(frames)

@@ -95,6 +95,8 @@ def _levels(
 def _unnamed(device: str, size: int, census: Census) -> str:
     if not census.complete:
         return "not reached: there were too many objects to look at"
+    if census.in_backward:
+        return "with gradients and a graph that a backward pass is working on"
     if size < 0:
         return "untouched or swapped out" if device == HOST else "freed, or from another allocator"
     return "Python, libraries and freed memory" if device == HOST else "not held by a variable"

@@ -61,6 +61,7 @@ class Census:
     host_available: int
     running: bool = False  # Users' code was, meanwhile.
     complete: bool = True
+    in_backward: bool = False  # A backward pass went on, so gradients and its graph were left out.
     cpu_seconds: float = 0.0
 
 

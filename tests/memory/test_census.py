@@ -1,6 +1,7 @@
 """What is named, and at what size, for leaks that are planted in this process."""
 
 import collections
+import contextlib
 import functools
 import types
 import weakref
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nbdist.devices.readings import Reading
 from nbdist.engine.memory import census
+from nbdist.engine.memory.graphs import Trust
 from nbdist.notebook.memory import render
 from nbdist.pool.memory import rows
 from nbdist.wire.memory import Census, Holder, Part
@@ -29,7 +31,9 @@ def loss():
 
 
 def take(**variables):
-    return census.take(lambda: variables, torch.device("cpu"))
+    return census.take(
+        lambda: variables, torch.device("cpu"), lambda: contextlib.nullcontext(Trust.ALL)
+    )
 
 
 def sizes(**variables):

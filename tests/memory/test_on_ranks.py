@@ -53,6 +53,28 @@ def train():
     assert kernel.eval("list(job.result())") == [True, True]
 
 
+@pytest.mark.parametrize("how", ["churn()", "list(ThreadPoolExecutor().map(churn, [0]))"])
+def test_it_is_safe_beside_a_loop_that_frees_gradients(kernel, how):
+    (kernel.folder / "enough").unlink(missing_ok=True)
+    kernel.run(f"""%%prun --ranks 0 --background
+import os
+from concurrent.futures import ThreadPoolExecutor
+weights = [torch.ones(1 << 16, requires_grad=True) for _ in range(100)]
+def churn(*_):
+    while not os.path.exists("enough"):
+        loss = sum(weight.square().sum() for weight in weights)
+        loss.backward()
+        for weight in weights: weight.grad = None
+{how}""")
+    kernel.run("job = _")
+    while "churn" not in kernel.run("%nbdist stacks").stdout and "weights" not in named(kernel):
+        pass
+    assert kernel.eval("all(pool.options(ranks=0).memory() for _ in range(40))")
+    (kernel.folder / "enough").touch()
+    kernel.run("job.result()")
+    kernel.run("%%prun --ranks 0\ndel weights")
+
+
 @pytest.mark.parametrize("greedy", ["torch.empty(1 << 50)", "bytearray(1 << 50)"])
 def test_running_out_of_memory_names_the_largest_holders(kernel, greedy):
     code = f"""%%prun --ranks 0

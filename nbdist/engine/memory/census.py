@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from gc import get_referents
 from types import FrameType
@@ -17,6 +18,7 @@ import torch
 
 from nbdist.engine import holdings, stack, tasks
 from nbdist.engine.memory.frames import local_variables
+from nbdist.engine.memory.graphs import Trust
 from nbdist.engine.memory.walk import Account, Sort, Walk, is_a
 from nbdist.engine.training import state
 from nbdist.errors import is_plumbing
@@ -48,24 +50,34 @@ class _Root:
         )
 
 
-def take(variables: Callable[[], Mapping[str, Any]], device: torch.device) -> Census:
-    started, frames = time.thread_time(), stack.main_thread_frames()
-    running = bool(frames)
-    roots = _roots(variables(), frames)
-    roots.append(_Root("%nbdist debug", "", tasks.last_failure))
-    roots += (_Root("a map or executor", "", _inside(kept)) for kept in list(tasks.stash.values()))
-    del frames
-    holders, complete = _holders(roots)
+def take(
+    variables: Callable[[], Mapping[str, Any]],
+    device: torch.device,
+    standstill: Callable[[], AbstractContextManager[Trust]],
+) -> Census:
+    started = time.thread_time()
+    with standstill() as trust:
+        frames = stack.main_thread_frames()
+        running = bool(frames)
+        roots = _roots(variables(), frames)
+        roots.append(_Root("%nbdist debug", "", tasks.last_failure))
+        roots += (_Root("a map or executor", "", _inside(x)) for x in list(tasks.stash.values()))
+        del frames
+        holders, complete = _holders(roots, trust)
+        allocated, reserved = holdings.allocated_and_reserved(device)
+        resident = psutil.Process().memory_info().rss
     host = psutil.virtual_memory()
     return Census(
         str(device),
         tuple(holders),
-        *holdings.allocated_and_reserved(device),
-        resident=psutil.Process().memory_info().rss,
+        allocated,
+        reserved,
+        resident,
         host_total=host.total,
         host_available=host.available,
         running=running,
         complete=complete,
+        in_backward=trust is not Trust.ALL,
         cpu_seconds=time.thread_time() - started,
     )
 
@@ -82,7 +94,8 @@ def explain(error: BaseException, variables: Mapping[str, Any], device: torch.de
         return ""
     with contextlib.suppress(Exception):  # There may be no room to look.
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        holders = [x for x in _holders(_roots(variables, frames))[0] if x.device == where][:3]
+        found, _ = _holders(_roots(variables, frames), Trust.ALL)
+        holders = [holder for holder in found if holder.device == where][:3]
         listed = "; ".join(f"{x.label}, {in_units(x.size)} ({x.contents})" for x in holders)
         return listed and f"The largest holders then: {listed}."
     return ""
@@ -120,11 +133,11 @@ def _is_data(root: _Root) -> bool:
     return False
 
 
-def _holders(roots: list[_Root]) -> tuple[list[Holder], bool]:
-    """Empties `roots` as it goes, so that a running job can free what has been counted."""
+def _holders(roots: list[_Root], trust: Trust) -> tuple[list[Holder], bool]:
+    """Empties `roots`, so that a job that goes on can free what has been counted."""
     roots.sort(key=lambda root: root.turn)
     fenced = {id(root.value) for root in roots if _stands_alone(root)}
-    walk = Walk((root.value for root in roots if id(root.value) in fenced), _SECONDS)
+    walk = Walk((root.value for root in roots if id(root.value) in fenced), _SECONDS, trust)
     accounts = []
     with torch._C.DisableTorchFunction():
         roots.reverse()

@@ -6,6 +6,7 @@ torch shows a saved tensor in its packed form from version 2.8. Before that, not
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -17,11 +18,22 @@ from nbdist.engine.memory.frames import local_variables
 Node = Any
 
 
+class Trust(enum.Enum):
+    """What can be read. A backward pass frees tensors without the GIL, so reading could crash."""
+
+    ALL = enum.auto()
+    OTHER_GRAPHS = enum.auto()  # Neither gradients nor the graph of the pass that is under way.
+    TENSORS = enum.auto()  # Neither gradients nor any graph.
+
+
 class Graphs:
-    def __init__(self) -> None:
+    def __init__(self, trust: Trust) -> None:
         self._seen: set[tuple[type, int]] = set()
-        self._backward: FrameType | None = None
-        self._in_backward: set[tuple[type, int]] = set()
+        if trust is Trust.OTHER_GRAPHS:
+            for frame in filter(runs_backward, stack.main_thread_frames()):
+                outputs = local_variables(frame).get("t_outputs", ())
+                roots = [getattr(out, "grad_fn", getattr(out, "node", None)) for out in outputs]
+                list(_nodes(roots, self._seen))
 
     def saved(self, root: Node) -> Iterator[Any]:
         """The tensors and other objects that no earlier graph has given."""
@@ -32,22 +44,12 @@ class Graphs:
             yield from list(getattr(node, "__dict__", {}).values())  # A custom function's `ctx`.
             for name in _saved_names(node.__class__):
                 with contextlib.suppress(RuntimeError):  # A backward pass has freed it.
-                    raw = () if self._is_being_freed(node) else getattr(node, name)
+                    raw = getattr(node, name)
                     packed = raw if isinstance(raw, (tuple, list)) else [raw]
                     yield from [part for one in packed for part in contents(one)]
 
-    def _is_being_freed(self, node: Node) -> bool:
-        """A backward pass frees its tensors without the GIL, so reading one could crash."""
-        frame = next(filter(_runs_backward, stack.main_thread_frames()), None)
-        if frame is not self._backward:
-            self._backward, self._in_backward = frame, set()
-            outputs = local_variables(frame).get("t_outputs", ()) if frame else ()
-            roots = [getattr(out, "grad_fn", getattr(out, "node", None)) for out in outputs]
-            list(_nodes(roots, self._in_backward))
-        return _key(node) in self._in_backward
 
-
-def _runs_backward(frame: FrameType) -> bool:
+def runs_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 
 

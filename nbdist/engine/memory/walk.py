@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.engine.memory import graphs
 from nbdist.engine.memory.blocks import Block, blocks
+from nbdist.engine.memory.graphs import Trust
 from nbdist.engine.training import state
 from nbdist.wire.codec import main_namespace
 from nbdist.wire.memory import HOST, Part
@@ -90,7 +91,7 @@ class _Claim:
 
 
 class Walk:
-    def __init__(self, fenced: Iterable[object], seconds: float) -> None:
+    def __init__(self, fenced: Iterable[object], seconds: float, trust: Trust) -> None:
         """`fenced` objects are entered only as roots, so each counts under its own name."""
         self.complete = True
         self._deadline = time.monotonic() + seconds
@@ -98,7 +99,8 @@ class Walk:
         self._seen = {*map(id, namespaces), id(sys.modules), id(main_namespace()), *map(id, fenced)}
         self._claims: dict[Block, _Claim] = {}
         self._buffers: set[int] = set()
-        self._graphs = graphs.Graphs()
+        self._graphs = graphs.Graphs(trust)
+        self._trust = trust
         # What a variable holds outright comes before what another keeps by accident.
         self._frames: list[tuple[Account, list[Any]]] = []
         self._results: deque[tuple[Account, torch.Tensor]] = deque()
@@ -170,6 +172,7 @@ class Walk:
         if sort is Sort.CLASS:
             return get_referents(*(c for c in values if vars(c).get("__module__") == "__main__"))
         if sort is Sort.SAVED:
+            values = values if self._trust is Trust.ALL else []
             return self._take_saved(account, chain.from_iterable(map(graphs.contents, values)))
         if sort is Sort.FRAME and through is None:
             self._frames.append((account, get_referents(*values)))
@@ -206,9 +209,10 @@ class Walk:
         part = Part.WEIGHTS if isinstance(value, torch.nn.Parameter) else part
         self._claim(account, value, through or part)
         with contextlib.suppress(RuntimeError):  # A view whose base has been changed in place.
-            if value.grad_fn is not None:
+            if self._trust is not Trust.TENSORS and value.grad_fn is not None:
                 self._results.append((account, value))
-            if (value.is_leaf or value.retains_grad) and value.grad is not None:
+            has_gradient = self._trust is Trust.ALL and (value.is_leaf or value.retains_grad)
+            if has_gradient and value.grad is not None:
                 self._claim(account, value.grad, through or Part.GRADIENTS)
         return []
 

@@ -109,6 +109,11 @@ class Tracer:
             except Exception as error:
                 self._recorded[self._key].set_exception(error)
 
+    def forget(self, key: str | None) -> None:
+        if key is not None and key in self._recorded:
+            self.stop_if_ended()
+            del self._recorded[key]
+
     def take(self, request: TakeTrace) -> Future[RankTrace | str] | None:
         """From the side thread."""
         if request.key not in self._recorded:

@@ -41,6 +41,7 @@ class Tracing:
     def show_call(self, control: Control, outcome: Outcome) -> None:
         if outcome.busy:  # The others' GPUs may be stuck behind them.
             self._outlet.write("stderr", f"No trace: {name_ranks(outcome.busy)} did not stop.\n")
+            control.forget(self.key)
         else:
             self.show(control, outcome.results.keys() - outcome.deaths.keys() - outcome.killed)
 
