@@ -21,7 +21,7 @@ from nbdist.wire.traces import ReadClock, RecordsJob, TakeTrace
 T = TypeVar("T")
 _SIDE_THREAD = (
     *(m.Probe, m.Pulse, m.Weigh, m.ListNames, m.FreeCache, m.Interrupt, m.Abort, m.Answer),
-    m.Hold,
+    *(m.Hold, m.Introduce),
     *(m.Fetch, m.Piece, m.Release, m.Spawn, m.Kill, m.Sample, m.Knock, m.EndRanks, m.FindChange),
     *(TakeCensus, ReadClock, RecordsJob, TakeTrace, SyncCatalog),
 )

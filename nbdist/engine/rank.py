@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import pickle
 import time
@@ -27,6 +28,8 @@ from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.memory import census
 from nbdist.engine.memory.standstill import Standstill
 from nbdist.engine.metrics import Metrics
+from nbdist.engine.names.hints import hint_for
+from nbdist.engine.names.introduction import introduce
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.names.receiver import Receiver
@@ -211,6 +214,8 @@ class Rank:
                 return self._tracer.take(request)
             case m.FreeCache():
                 return self._cache.free_soon()
+            case m.Introduce():
+                return aside(introduce, self._names)
             case m.ListNames():
                 return list(self._variables())
             case m.Piece() | m.Fetch() | m.Release():
@@ -236,10 +241,9 @@ class Rank:
         self._note(self._names.begin(request))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
         self._guard.begin_call()
-        with self._hold.running(request):
-            done = self._switch.run(
-                request, lambda: self._runner.run(request, self._names.why_missing)
-            )
+        hint = functools.partial(hint_for, names=self._names)
+        with self._names.lending(request), self._hold.running(request):
+            done = self._switch.run(request, lambda: self._runner.run(request, hint))
         if done.failure and self._hold.was_stopped and not done.failure.in_a_pass:
             done = replace(done, failure=replace(done.failure, between_steps=True))
         was_cut = done.failure is not None and not done.failure.between_steps

@@ -44,7 +44,7 @@ class Runner:
         self._mail = mail
         self._tracer = tracer
 
-    def run(self, request: Run, why_missing: Callable[[str], str]) -> Done:
+    def run(self, request: Run, hint_for: Callable[[BaseException], str]) -> Done:
         if not request.keeps_failure:
             self.drop_failure()
         try:
@@ -67,8 +67,7 @@ class Runner:
             if not request.keeps_failure:
                 tasks.last_failure = error
                 cuts.clear_after(error, self._shell.user_ns)
-            missing = getattr(error, "name", None) if isinstance(error, NameError) else None
-            failure = failures.describe(error, self._device, why_missing(missing or ""))
+            failure = failures.describe(error, self._device, hint_for(error))
             if holders:
                 failure = replace(failure, message=f"{failure.message.rstrip()}\n{holders}")
             return Done(Traffic(), failure=failure)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from nbdist.names.observer import Group, Look, Observer
 from nbdist.wire import messages as m
-from nbdist.wire.offers import Fetched, Inside, NamesReport, Offer
+from nbdist.wire.offers import Fetched, Inside, Introduction, NamesReport, Offer
 from nbdist.wire.parcel import Package
 
 
@@ -37,6 +37,15 @@ class Link:
         )
 
 
+@dataclass(frozen=True)
+class Claim:
+    """What a call can reach, for as long as it has not ended."""
+
+    link: Link
+    names: frozenset[str]
+    is_look: bool = False
+
+
 @dataclass
 class Account:
     # Objects, by number.
@@ -56,14 +65,25 @@ class Account:
     # The rank says exactly what its values hold only now and then, since finding out takes time.
     held: dict[str, Link] = field(default_factory=dict)
     since: Link = field(default_factory=Link)  # What calls have reached since. Any may hold it.
-    pending: dict[int, Link] = field(default_factory=dict)  # The same for unfinished calls.
+    pending: dict[int, Claim] = field(default_factory=dict)  # By stamp.
+
+    @classmethod
+    def of_stranger(cls, known: Introduction) -> Account:
+        """Any of its values may hold any of its code, until it reports."""
+        link = Link(frozenset(), known.inside.reads, known.inside.words, known.inside.homes)
+        account = cls(settled=dict(known.stamps), assigned=dict(known.stamps), since=link)
+        account.held = dict.fromkeys(known.stamps, Link())
+        if known.job:
+            stamp, names = known.job
+            account.pending[stamp] = Claim(link, names)
+        return account
 
     def has_changed(self, look: Look | None) -> bool:
         return bool(self.changed and look and not self.changed.isdisjoint(look.own))
 
     def links(self, name: str, look: Look | None) -> list[Link]:
         """All that the rank's value of this name may hold, beside what the notebook's does."""
-        links = list(self.pending.values())
+        links = [claim.link for claim in self.pending.values()]
         if name in self.held:
             return [*links, self.held[name], self.since]
         # The rank may have put something in it by way of another name.
@@ -75,7 +95,9 @@ class Account:
             self.imports.update(shipment.imports)
             self.versions.update(shipment.versions)
             self.changed -= receipt.restored
-            self.seen.update({offer.key: offer.stamp for offer in shipment.offers})
+            self.seen.update(
+                {offer.key: offer.stamp for offer in shipment.offers if not offer.is_lent}
+            )
         self._forget(receipt.dropped)
         for offer in shipment.offers:
             if offer.name in receipt.taken:
@@ -93,7 +115,10 @@ class Account:
         self.untold.append(fetched)
 
     def ran(self, stamp: int, link: Link, report: NamesReport, observer: Observer) -> None:
-        self.pending = {later: its for later, its in self.pending.items() if later > stamp}
+        if not self.pending.pop(
+            stamp, Claim(link, frozenset())
+        ).is_look:  # None ahead of it is left.
+            self.pending = {later: its for later, its in self.pending.items() if later > stamp}
         self._forget(report.dropped)
         self.changed |= report.changed
         for name in report.assigned:

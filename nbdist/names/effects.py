@@ -193,6 +193,8 @@ class _Reading:
             keys = [keyword.arg or GONE for keyword in call.keywords]
             for argument in call.args:
                 keys += self._keys(argument)
+        elif name in ("train", "eval") and kinds.is_module(owner.value) and not owner.inside:
+            self._observer.set_mode(owner.value, sure)
         elif name in REPLACES_ALL and name != "load_state_dict":
             keys = [...]
         elif _MAY_RESET.fullmatch(name) and name != "requires_grad_":

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbdist.errors import SpecError
-from nbdist.names.accounts import Account, Link, Shipment
+from nbdist.names.accounts import Account, Claim, Link, Shipment
+from nbdist.names.looks import spare_jobs
 from nbdist.names.modules import ModuleSettings
 from nbdist.names.observer import EVERY_RANK, Binding, Look, Observer
 from nbdist.names.packing import Packer, pack_given
@@ -63,6 +64,7 @@ class Ledger:
         *,
         push: Iterable[str] = (),
         given: Namespace | None = None,
+        is_look: bool = False,
     ) -> Plan:
         """`push` names are sent whatever the rules say, and so are `given` values."""
         self.observer.stamp += 1
@@ -84,6 +86,8 @@ class Ledger:
         packer, imports = Packer(scope, forced, from_out), scope.imports()
         for rank, account in accounts.items():
             order = packer.order(rank, account)
+            if is_look:
+                spare_jobs(order, rank, account, self.observer)
             shipment = Shipment(tuple(order.offers), (), tuple(sorted(imports - account.imports)))
             shipment.fetched = tuple(account.untold)
             if order.values or order.changed:
@@ -97,8 +101,9 @@ class Ledger:
             plan.shipments[rank] = shipment
             plan.notes += order.notes
         self._warn(plan, scope, usage)
+        claim = Claim(plan.link, frozenset(scope.names | scope.writes), is_look)
         for account in accounts.values():
-            account.pending[plan.stamp] = plan.link
+            account.pending[plan.stamp] = claim
         if usage.on_any_rank:
             self._map = Plan(plan.stamp, link=plan.link, watch=plan.watch)
         return plan

@@ -87,7 +87,9 @@ class ModuleSettings:
         now = fingerprint(value, observer.namespace)
         if name not in self._first:
             written = _literals(scopes.path_of(name.partition(":")[0])).get(name.partition(":")[2])
-            self._first[name] = fingerprint(written[0], {}) if written else now
+            # An enum's member or a field is not what its line says, and nor is a late singleton.
+            is_literal = written is not None and type(value) in (*ATOMS, dict, list, tuple, set)
+            self._first[name] = fingerprint(written[0], {}) if written and is_literal else now
         # After `from settings import OPTIONS`, the two names must stay one object on the ranks.
         if now != self._first[name] or (id(value) in observer.table.by_id and now is not None):
             self._set.add(name)

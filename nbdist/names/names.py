@@ -9,6 +9,7 @@ from __future__ import annotations
 import queue
 import sys
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -24,10 +25,10 @@ from nbdist.names.ledger import Ledger, Plan
 from nbdist.names.reads import Usage
 from nbdist.names.threads import users_code_may_run
 from nbdist.names.trail import Trail
-from nbdist.wire import codec, residents
+from nbdist.wire import codec, definitions, residents
 from nbdist.wire import messages as m
 from nbdist.wire.fetching import Answer, Variable
-from nbdist.wire.offers import Watch
+from nbdist.wire.offers import Introduction, Watch
 from nbdist.wire.parcel import Package
 
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
@@ -65,11 +66,11 @@ class Names:
         hidden = getattr(self._shell, "user_ns_hidden", {})
         self._ledger = Ledger(self.namespace, hidden, world_size)
         self.first = first
+        self._surroundings = surroundings.Following(first)
         self._local = local
         self._lock = threading.RLock()
         self._reports: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._assigned: defaultdict[int, set[str]] = defaultdict(set)
-        self._settings: dict[int, surroundings.Setting] = {}
         self._effects = Effects(self._ledger.observer, self._ledger.modules, self._on_read)
         self._trail = Trail(self._effects, self.namespace)
         self._cell_runs_here = True
@@ -78,6 +79,20 @@ class Names:
         self._seeded = False  # The ranks were seeded, or the user was told.
         for source in getattr(self._shell, "user_ns", {}).get("_ih", [])[-_HISTORY:-1]:
             self._trail.read(source)
+
+    def adopt(self, ranks: Mapping[int, Introduction]) -> None:
+        """Start against ranks that hold an earlier notebook's names. All of ours count as later.
+
+        A rank that did not answer is taken to be like one that did.
+        """
+        with self._lock:
+            self._ledger.observer.stamp = time.time_ns() // 1000  # Later than any earlier kernel's.
+            for rank in range(len(self._ledger.accounts)) if ranks else ():
+                known = ranks.get(rank) or next(iter(ranks.values()))
+                self._ledger.accounts[rank] = Account.of_stranger(known)
+                self._ledger.observer.scattered |= known.scattered
+                self._assigned[rank] |= known.own
+                definitions.expect(known.classes)
 
     def plan(
         self,
@@ -88,6 +103,7 @@ class Names:
         scatter: Sequence[str] = (),
         given: dict[str, Any] | None = None,
         unchanged: bool = False,
+        is_look: bool = False,
     ) -> Planned:
         """`unchanged` vouches that no notebook code has run since the last plan."""
         ledger = self._ledger
@@ -101,10 +117,10 @@ class Names:
                     self._trail.at_call()
             ledger.scatter([*push, *(given or ())], on=False)
             ledger.scatter(scatter, on=True)
-            plan = ledger.plan(ranks, usage, push=[*push, *scatter], given=given)
+            plan = ledger.plan(ranks, usage, push=[*push, *scatter], given=given, is_look=is_look)
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
             plan.notes += residents.take_notes()
-            return self._planned(plan, ranks, deaths)
+            return self._planned(plan, ranks, deaths, usage.is_cell, is_look)
 
     def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:
         self._seeded = self._seeded or any("seed" in word for word in plan.link.words | usage.reads)
@@ -122,12 +138,16 @@ class Names:
         self._behind = dict.fromkeys(self._behind, "")
         return notes
 
-    def _planned(self, plan: Plan, ranks: Sequence[int], deaths: int) -> Planned:
+    def _planned(
+        self, plan: Plan, ranks: Sequence[int], deaths: int, is_cell: bool, is_look: bool
+    ) -> Planned:
         accounts, autoreload = list(self._ledger.accounts), self._autoreload()
-        setting = surroundings.wanted(self.first, local=self._local and bool(ranks))
+        wanted = self._surroundings.wanted(local=self._local and bool(ranks), is_cell=is_cell)
         deliveries = {}
         for rank in ranks:
-            changes = surroundings.changes(self._settings.get(rank, self.first), setting)
+            changes = self._surroundings.send(rank, plan.stamp, wanted, only_path=is_look)
+            if is_look:
+                plan.notes += self._surroundings.held_back(rank, wanted, plan.link.words)
             shipment = plan.shipments.setdefault(rank, Shipment())
             offers, imports, fetched = shipment.offers, shipment.imports, shipment.fetched
             if changes or offers or imports or fetched:
@@ -135,7 +155,7 @@ class Names:
                 deliveries[rank], shipment.packages = (request, shipment.packages), ()
 
         def delivered(rank: int, receipt: m.Receipt) -> None:
-            self._settings[rank] = setting
+            self._reports.put(lambda: self._surroundings.delivered(rank, plan.stamp))
             self._reports.put(lambda: accounts[rank].received(plan.shipments[rank], receipt))
 
         def ran(rank: int, done: m.Done) -> None:
@@ -157,7 +177,7 @@ class Names:
 
     def rank_lost(self, rank: int) -> m.MarkLost:
         """From the IO loop. Returns what the rank's successor must know."""
-        self._settings.pop(rank, None)
+        self._reports.put(lambda: self._surroundings.rank_lost(rank))
         self._reports.put(lambda: self._ledger.accounts.__setitem__(rank, Account()))
         self.deaths += 1  # Last, so that a plan that sees this count also sees the empty rank.
         return m.MarkLost(frozenset(self._assigned.pop(rank, ())), self._ledger.clock)

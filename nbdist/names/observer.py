@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -20,7 +21,7 @@ from nbdist.wire.survey import survey
 from nbdist.wire.twins import Entry, Table, descendants
 
 EVERY_RANK = -1
-_keys = itertools.count(1)
+_keys = itertools.count(time.time_ns() // 1000)  # Above those of any earlier kernel.
 _NONE: frozenset[str] = frozenset()
 _SMALL_OBJECTS, _SMALL_BYTES = 1000, 1 << 20
 
@@ -323,6 +324,12 @@ class Observer:
             if not inside or key is ... or _has_key(node, key):
                 node.version = self.stamp + 1
                 node.written = {**(node.written or {}), key: (node.version, surely)}
+
+    def set_mode(self, model: Any, surely: bool) -> None:
+        """The notebook called its `train` or `eval`."""
+        for node in descendants(filter(None, [self.table.by_id.get(id(model))])):
+            if kinds.is_module(node.get()) and node.form is Form.KEYED:
+                self.wrote(node.get(), "training", surely, inside=False)
 
     def sweep(self) -> None:
         """Let go of what the notebook has deleted."""

@@ -120,6 +120,7 @@ class Packer:
             weights=look.weights,
             lenders=lenders,
             from_out=name in self._from_out,
+            is_scattered=name in self._observer.scattered,
         )
 
     def _others(self, name: str, rank: int) -> list[tuple[str, Look]]:

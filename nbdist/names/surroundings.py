@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections import defaultdict
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from nbdist.wire import switches
@@ -30,19 +32,55 @@ def setting_now() -> Setting:
     return Setting(cwd, path, env, switches.DEFAULTS)
 
 
-def wanted(first: Setting, *, local: bool) -> Setting:
-    """What ranks that started with `first` should have now."""
-    return (setting_now() if local else first)._replace(switches=switches.read())
+class Following:
+    """A queued call may yet be dropped, so a rank may have any setting that is on its way."""
+
+    def __init__(self, first: Setting) -> None:
+        self._first = first
+        self._grad_mode = first.switches[switches.GRAD_MODE]
+        self._sent: defaultdict[int, dict[int, Setting]] = defaultdict(lambda: {0: first})
+
+    def wanted(self, *, local: bool, is_cell: bool) -> Setting:
+        """A function may be called inside `torch.no_grad()`, so only a cell takes the grad mode."""
+        now = switches.read()
+        self._grad_mode = now[switches.GRAD_MODE] if is_cell else self._grad_mode
+        now[switches.GRAD_MODE] = self._grad_mode
+        return (setting_now() if local else self._first)._replace(switches=now)
+
+    def send(self, rank: int, stamp: int, new: Setting, *, only_path: bool) -> Surroundings | None:
+        sent = self._sent[rank]
+        if only_path:
+            entries = tuple(entry for entry in new.path if entry not in sent[min(sent)].path)
+            return Surroundings(sys_path=new.path) if entries else None
+        if changes := _changes(sent.values(), new):
+            sent[stamp] = new
+        return changes
+
+    def held_back(self, rank: int, new: Setting, words: Collection[str]) -> list[str]:
+        """Notes for a look, which must not change the job's. `words` are those in its code."""
+        sent = self._sent[rank]
+        changes = _changes([sent[min(sent)]], new) or Surroundings()
+        names = [*changes.switches, *(f"${name}" for name in changes.env if name in words)]
+        names += ["working folder"] * (changes.cwd is not None)
+        return [f"the notebook's new {name} applies when the job has ended" for name in names]
+
+    def delivered(self, rank: int, stamp: int) -> None:
+        if stamp in (sent := self._sent[rank]):
+            self._sent[rank] = {later: new for later, new in sent.items() if later >= stamp}
+
+    def rank_lost(self, rank: int) -> None:
+        self._sent.pop(rank, None)
 
 
-def changes(old: Setting, new: Setting) -> Surroundings | None:
-    if old == new:
+def _changes(possible: Collection[Setting], new: Setting) -> Surroundings | None:
+    olds = [old for old in possible if old != new]
+    if not olds:
         return None
-    keys = {key for key in old.env.keys() | new.env.keys() if old.env.get(key) != new.env.get(key)}
+    keys = {key for old in olds for key, _ in old.env.items() ^ new.env.items()}
     names = set(map(os.fsdecode, keys)) - {"CUDA_VISIBLE_DEVICES"}
     return Surroundings(
-        new.cwd if new.cwd != old.cwd else None,
-        new.path if new.path != old.path else None,
+        new.cwd if any(old.cwd != new.cwd for old in olds) else None,
+        new.path if any(old.path != new.path for old in olds) else None,
         {name: os.environ.get(name) for name in names if not is_launcher_variable(name)},
-        {name: value for name, value in new.switches.items() if value != old.switches[name]},
+        {n: v for n, v in new.switches.items() if any(old.switches[n] != v for old in olds)},
     )

@@ -23,11 +23,13 @@ from nbdist.values.per_rank import PerRank
 from nbdist.wire import messages as m
 from nbdist.wire.catalog import Catalog, Report, SyncCatalog, newest
 from nbdist.wire.memory import Census, TakeCensus
+from nbdist.wire.offers import Introduction
 from nbdist.wire.traces import RankTrace, RecordsJob, TakeTrace
 from nbdist.wire.traffic import Snapshot
 
 _ANSWER_SECONDS = 0.3
 _STACKS_SECONDS = 2.0
+_INTRODUCTION_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,10 @@ class Control:
         ranks = range(len(self._cluster.members))
         found = loop.schedule(self.snapshots(ranks, _STACKS_SECONDS)).result()
         return {rank: found.get(rank) for rank in ranks}
+
+    def introductions(self) -> dict[int, Introduction]:
+        requests = dict.fromkeys(range(len(self._cluster.members)), m.Introduce())
+        return loop.schedule(self._poller.ranks(requests, _INTRODUCTION_SECONDS)).result()
 
     def names_on_ranks(self, seconds: float) -> set[str]:
         requests = dict.fromkeys(range(len(self._cluster.members)), m.ListNames())

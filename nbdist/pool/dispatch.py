@@ -142,7 +142,13 @@ class Dispatcher:
         now = self.would_look(now)
         with _showing_progress(console):
             plan = self.names.plan(
-                ranks, usage, push=push, scatter=scatter, given=given, unchanged=unchanged
+                ranks,
+                usage,
+                push=push,
+                scatter=scatter,
+                given=given,
+                unchanged=unchanged,
+                is_look=now,
             )
         for note in plan.notes:
             console.note(note)
@@ -166,6 +172,10 @@ class Dispatcher:
         return Call(
             order, runs, plan.deliveries, console, plan.reachable, plan.delivered, plan.ran, debugs
         )
+
+    def adopt(self) -> None:
+        """Take over ranks that hold another notebook's names. It does not wait for a job."""
+        self.names.adopt(self.control.introductions())
 
     def would_look(self, now: bool) -> bool:
         """With no job, `now` means nothing. While one is paused, every call is a look."""

@@ -15,6 +15,7 @@ import functools
 import importlib
 import linecache
 import marshal
+import operator
 import os
 import re
 import sys
@@ -45,6 +46,7 @@ _token_of: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _class_of: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _skeletons: weakref.WeakSet[type] = weakref.WeakSet()
 _received: weakref.WeakSet[type] = weakref.WeakSet()
+_expected: dict[Any, str] = {}
 _sentinel_of: dict[str, object] = {}
 _sentinel_token: dict[object, str] = {}
 
@@ -147,7 +149,8 @@ def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
 
 
 def _make_function(code: CodeType, cells: tuple[CellType, ...]) -> FunctionType:
-    return FunctionType(code, vars(sys.modules["__main__"]), closure=cells)
+    # An empty closure would give it another hash than the notebook's, in caches such as datasets'.
+    return FunctionType(code, vars(sys.modules["__main__"]), closure=cells or None)
 
 
 def _fill_function(function: FunctionType, attributes: dict[str, Any]) -> None:
@@ -242,9 +245,36 @@ def _module_attribute(module: str, name: str) -> Any:
 def class_token(cls: type) -> str:
     """What identifies this class in every process that has it."""
     if cls not in _token_of:
-        _token_of[cls] = token = uuid.uuid4().hex
+        _token_of[cls] = token = _expected.pop(_likeness(cls), None) or uuid.uuid4().hex
         _class_of[token] = cls
     return _token_of[cls]
+
+
+def _likeness(cls: type) -> tuple[Any, ...]:
+    """Two classes that agree in this can become one by a change of attributes."""
+    own = vars(cls)
+    fields = (own.get(name) or () for name in ("__annotations__", "__slots__", "_member_names_"))
+    return cls.__qualname__, *(base.__qualname__ for base in cls.__mro__), *map(tuple, fields)
+
+
+def received_tokens() -> dict[Any, str]:
+    """Of the latest class of each likeness."""
+    return {_likeness(cls): token for cls, token in list(_token_of.items()) if cls in _received}
+
+
+def expect(tokens: dict[Any, str]) -> None:
+    """The next class of each likeness is the one that an earlier notebook sent to the ranks."""
+    known = {token for cls, token in _token_of.items() if cls not in _received}
+    _expected.update({like: token for like, token in tokens.items() if token not in known})
+
+
+def _recognize(token: str) -> None:
+    """This class is coming from a rank, and the notebook may have defined it again."""
+    for likeness in [likeness for likeness, its in _expected.items() if its == token]:
+        with contextlib.suppress(AttributeError):
+            cls = operator.attrgetter(likeness[0])(sys.modules["__main__"])
+            if isinstance(cls, type) and _likeness(cls) == likeness:
+                class_token(cls)
 
 
 def is_received(cls: type) -> bool:
@@ -268,6 +298,7 @@ def reduce_class(cls: type, by_value: Reduction) -> Reduction:
 def _find_class(
     token: str, bases: tuple[type, ...], make: Callable[..., type], arguments: tuple[Any, ...]
 ) -> type:
+    _recognize(token)
     cls = _class_of.get(token)
     if cls is None:
         with _without_subclass_hooks(bases):

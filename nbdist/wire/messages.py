@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from nbdist.devices.device import Device
 from nbdist.devices.readings import Reading
 from nbdist.wire.launch import Address, RankSpec
-from nbdist.wire.offers import Fetched, NamesReport, Offer, Watch
+from nbdist.wire.offers import Fetched, Introduction, NamesReport, Offer, Watch
 from nbdist.wire.parcel import Label, Parcel
 from nbdist.wire.traffic import GroupSpec, Operation, Snapshot, Traffic
 
@@ -261,6 +261,11 @@ class Pulse(Request[None]):
 @dataclass(frozen=True)
 class Weigh(Request[Holdings]):
     """Reads the allocators' counters."""
+
+
+@dataclass(frozen=True)
+class Introduce(Request[Introduction]):
+    """Another notebook takes over."""
 
 
 @dataclass(frozen=True)

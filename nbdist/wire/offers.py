@@ -31,6 +31,8 @@ class Offer:
     forced: bool = False
     follows_forced: bool = False  # It shares parameters with a name that is being pushed.
     from_out: bool = False
+    is_scattered: bool = False
+    is_lent: bool = False  # It is for one look, and must not reach the job.
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,18 @@ class Inside:
     reads: frozenset[str]  # By its code.
     words: frozenset[str]
     homes: frozenset[str]  # The user's modules in it, and their classes and functions.
+
+
+@dataclass(frozen=True)
+class Introduction:
+    """What a notebook must know of a rank that it did not start."""
+
+    stamps: dict[str, int]  # For each name, when it was bound.
+    own: frozenset[str]  # Those that the rank assigned.
+    scattered: frozenset[str]
+    inside: Inside  # Of all its values together.
+    classes: dict[Any, str]  # The tokens of the earlier notebook's classes, by their likeness.
+    job: tuple[int, frozenset[str]] | None  # The stamp of the call that runs, and its names.
 
 
 @dataclass(frozen=True)

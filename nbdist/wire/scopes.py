@@ -58,7 +58,8 @@ def bind(name: str, value: Any, namespace: Namespace) -> None:
         return objects.put(namespace, name, value)
     module, _, path = name.partition(":")
     *way, attribute = path.split(".")
-    setattr(functools.reduce(getattr, way, importlib.import_module(module)), attribute, value)
+    owner = functools.reduce(getattr, way, importlib.import_module(module))
+    return delattr(owner, attribute) if value is GONE else setattr(owner, attribute, value)
 
 
 def reads_any_name(reads: Collection[str], words: Collection[str]) -> bool:

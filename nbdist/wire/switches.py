@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import sys
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from nbdist.wire import loggers
@@ -17,11 +17,20 @@ class _Switch(NamedTuple):
     write: Callable[[Any, Any], None]
 
 
-def _cudnn(name: str) -> _Switch:
+def _attribute(path: str, default: Any) -> _Switch:
+    owner, _, name = path.rpartition(".")
     return _Switch(
-        False,
-        lambda torch: getattr(torch.backends.cudnn, name),
-        lambda torch, value: setattr(torch.backends.cudnn, name, value),
+        default,
+        attrgetter(path),
+        lambda torch, value: setattr(attrgetter(owner)(torch), name, value),
+    )
+
+
+def _attention(kernel: str) -> _Switch:
+    return _Switch(
+        True,
+        lambda torch: getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")(),
+        lambda torch, on: getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(on),
     )
 
 
@@ -31,8 +40,25 @@ def _set_logging_level(_: Any, level: int) -> None:
         logging.lastResort.setLevel(min(level, logging.WARNING))
 
 
+GRAD_MODE = "grad mode"
+_ATTRIBUTES = {
+    "backends.cudnn.enabled": True,
+    "backends.cudnn.benchmark": False,
+    "backends.cudnn.deterministic": False,
+    "backends.cudnn.allow_tf32": True,
+    "backends.mkldnn.enabled": True,
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction": True,
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction": True,
+    "backends.cuda.matmul.allow_fp16_accumulation": False,
+    # The older switches above also set these, and each of these sets those below it.
+    "backends.fp32_precision": "none",
+    "backends.cuda.matmul.fp32_precision": "none",
+    "backends.cudnn.fp32_precision": "none",
+    "backends.cudnn.conv.fp32_precision": "tf32",
+    "backends.cudnn.rnn.fp32_precision": "tf32",
+}
 _SWITCHES = {
-    "dtype": _Switch(
+    "default dtype": _Switch(
         "torch.float32",
         lambda torch: str(torch.get_default_dtype()),
         lambda torch, name: torch.set_default_dtype(getattr(torch, name.removeprefix("torch."))),
@@ -47,8 +73,16 @@ _SWITCHES = {
         lambda torch: torch.get_deterministic_debug_mode(),
         lambda torch, mode: torch.set_deterministic_debug_mode(mode),
     ),
-    "cudnn.benchmark": _cudnn("benchmark"),
-    "cudnn.deterministic": _cudnn("deterministic"),
+    "anomaly detection": _Switch(
+        (False, True),
+        lambda torch: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda torch, mode: torch.set_anomaly_enabled(*mode),
+    ),
+    GRAD_MODE: _Switch(
+        True, lambda torch: torch.is_grad_enabled(), lambda torch, on: torch.set_grad_enabled(on)
+    ),
+    **{f"torch.{path}": _attribute(path, default) for path, default in _ATTRIBUTES.items()},
+    **{f"{k} attention": _attention(k) for k in ("flash", "mem_efficient", "math", "cudnn")},
     "logging level": _Switch(logging.WARNING, lambda _: logging.root.level, _set_logging_level),
     "loggers": _Switch({}, lambda _: loggers.read(), lambda _, setups: loggers.apply(setups)),
 }
@@ -58,9 +92,10 @@ DEFAULTS = {name: switch.default for name, switch in _SWITCHES.items()}
 def read() -> dict[str, Any]:
     values, torch = dict(DEFAULTS), sys.modules.get("torch")
     for name, switch in _SWITCHES.items():
-        # torch may not be imported, and has no one precision once it was set for each backend.
-        with contextlib.suppress(AttributeError, RuntimeError):
+        try:
             values[name] = switch.read(torch)
+        except (AttributeError, RuntimeError):
+            continue  # torch is missing or older, or has a precision for each backend.
     return values
 
 

@@ -64,3 +64,12 @@ def test_a_torch_dataset_of_the_notebook_is_scattered(notebook):
     )
     batches = "[batch.tolist() for batch in DataLoader(squares, 9)]"
     assert notebook.ranks(batches, "--scatter squares") == [[[0, 1, 4]], [[9, 16]]]
+
+
+def test_a_notebooks_function_has_the_same_fingerprint_on_the_ranks(notebook):
+    notebook.run("""
+import datasets
+GAIN, plain = 2, datasets.Dataset.from_dict({"x": [1, 2]})
+def scaled(row): return {"y": row["x"] * GAIN}
+here = plain.map(scaled)._fingerprint""")
+    assert set(notebook.ranks("plain.map(scaled)._fingerprint")) == {notebook.eval("here")}

@@ -129,11 +129,11 @@ class Notebook:
         self.kind = KINDS[self.kind_name]
         self.numbers = iter(range(1, 100))
         self.ways = []  # Each is an expression that reads, and the ranks where it can.
-        self.ranks_wrote = False
+        self.ranks_wrote = self.ranks_differ = False
         self.cells = [Cell(self.fill(f"{self.kind.before}\n{self.kind.make}")), self.read()]
         steps = {
             self.edit: 6, self.rebind: 2, self.new_way: 4, self.read: 3, self.mishap: 3,
-            self.ranks_edit: 1, self.rounds: 0.5, self.read_here: 0.5,
+            self.ranks_edit: 1, self.rounds: 0.5, self.read_here: 0.5, self.fetch: 1,
         }  # fmt: skip
         for step in self.random.choices(
             list(steps), list(steps.values()), k=self.random.randint(3, 7)
@@ -193,6 +193,13 @@ class Notebook:
         show = _show(self.fill(self.kind.read))
         return Cell(f"[{show} for rank in range({RANKS})];", plain=show)
 
+    def fetch(self):
+        """In one kernel it would do nothing."""
+        if self.ranks_differ:
+            return self.read()
+        self.cells.append(Cell(_show(self.fill(self.kind.read)), tuple(range(RANKS))))
+        return Cell(f"%nbdist fetch {self.name}", plain="")
+
     def mishap(self):
         read, everywhere = self.fill(self.kind.read), tuple(range(RANKS))
         return self.random.choice([
@@ -207,9 +214,10 @@ class Notebook:
     def ranks_edit(self):
         self.ranks_wrote = True
         made = [self.fill(self.kind.make)] * ("import" not in self.kind.make)
+        ranks = self.some_ranks()
+        self.ranks_differ |= len(ranks) < RANKS
         return Cell(
-            self.random.choice([self.an_edit(), self.an_edit(), self.an_edit(), *made]),
-            self.some_ranks(),
+            self.random.choice([self.an_edit(), self.an_edit(), self.an_edit(), *made]), ranks
         )
 
     def rounds(self):
@@ -284,6 +292,8 @@ def compare(kernel, seed, tally):
             story += f"\n>>> {output.stderr}"
         if _values(output.stdout) != plain and not told:
             story, wrong = f"{story}\n>>> {_values(output.stdout)}, not {plain}", True
+            break
+        if noted and "%nbdist fetch" in cell.source:  # It has chosen the ranks' side.
             break
         noted |= bool(told) and (cell.ranks is not None or "pool." in cell.source)
         needless |= bool(told) and not notebook.ranks_wrote

@@ -10,7 +10,7 @@ from typing import Any
 from nbdist.engine import mapping
 from nbdist.engine.names import merging
 from nbdist.engine.names.copies import SEARCH, Twin, has_weights
-from nbdist.engine.names.disputes import Why
+from nbdist.engine.names.disputes import THE_JOBS, Why, cannot_share, left_behind
 from nbdist.engine.names.merging import Merge, Verdict
 from nbdist.engine.names.namespace import Origin, RankNames
 from nbdist.errors import TransferError
@@ -38,6 +38,7 @@ class Delivery:
         )
         self._kept: dict[str, Why] = {}
         self._unmerged: set[str] = set()  # Taken in place of what the rank assigned.
+        self._notes: list[str] = []
         self._taken = self._choose()
         self._pushed = [o for o in self._taken if o.forced or o.follows_forced]
         self._replaced = self._to_replace()
@@ -71,13 +72,16 @@ class Delivery:
             if offer.follows_forced and not origin.own:
                 if offer.name in self._names.origins and self._names.is_touched(offer.name):
                     pushed = next(other.name for other in self._offers if other.forced)
-                    raise TransferError(_cannot_share(offer.name, pushed))
+                    raise TransferError(cannot_share(offer.name, pushed))
             elif not offer.forced:
                 rebound = offer.bound > origin.stamp
                 if not (offer.has_value and (rebound or self._misses_edit(offer))):
                     continue
                 if why := self._reason_to_keep(offer, origin):
                     self._kept[offer.name] = why if rebound else Why.REPLACED
+                    continue
+                if self._names.is_the_jobs(offer.name):
+                    self._notes.append(THE_JOBS.format(name=offer.name))
                     continue
                 if not rebound and offer.replaced <= origin.stamp and offer.name in self._namespace:
                     self._unmerged.add(offer.name)
@@ -116,7 +120,7 @@ class Delivery:
                 if all(n in self._twins and self._twins[n].id in has for n in numbers):
                     continue
                 if offer.forced or offer.name not in self._namespace:
-                    raise TransferError(_cannot_share(lender, offer.name))
+                    raise TransferError(cannot_share(lender, offer.name))
                 self._kept[offer.name] = Why.SHARES
                 return False
         return True
@@ -195,7 +199,8 @@ class Delivery:
         """A module's own dict becomes the twin, since other modules may have imported it."""
         for offer in self._taken:
             own = self._value(offer.name)
-            if ":" in offer.name and offer.root and offer.root not in self._twins:
+            is_new = offer.root not in self._twins and not offer.is_lent
+            if ":" in offer.name and offer.root and is_new:
                 form = self._copies.outliner.form(own)
                 fits = type(own) is type(values.get(offer.name)) and form is not Form.CODE
                 if fits and id(own) not in self._copies.table.by_id:
@@ -247,8 +252,8 @@ class Delivery:
     # Committing
 
     def commit(self) -> m.Receipt:
-        names, taken = self._names, {offer.name for offer in self._taken}
-        notes = _left_behind(taken, self._namespace, self._values)
+        names, taken = self._names, {offer.name for offer in self._taken if not offer.is_lent}
+        notes = self._notes + left_behind(taken, self._namespace, self._values)
         merged = {merge.change.number for merge in self._merges}
         edited = {
             n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
@@ -256,14 +261,17 @@ class Delivery:
         mapping.keep_for_open_maps(taken, edited)
         added = self._add_twins()
         for offer in self._taken:
-            names.bind(offer, self._values[offer.name])
+            if offer.is_lent:
+                names.lend(offer.name, self._values[offer.name], self._request.stamp)
+            else:
+                names.bind(offer, self._values[offer.name])
         restored = self._apply()
         for twin, digest in added:
             self._copies.settle(twin, digest)
         for twin in restored:
             self._copies.settle(twin)
         names.disputes.names.update(self._kept | dict.fromkeys(self._unmerged, Why.TAKEN))
-        for offer in self._offers:
+        for offer in (offer for offer in self._offers if not offer.is_lent):
             names.seen[offer.key] = offer.stamp
             if offer.name and offer.name not in taken and offer.name not in self._kept:
                 self._check_reach(offer)
@@ -288,7 +296,11 @@ class Delivery:
         new = {item.number: item for item in self._new}
         for number, version, digest, _, value in self._new:
             old = self._twins.get(number)
-            if old is None or old.get() is not value:
+            if old is None and (known := self._copies.table.by_id.get(id(value))):
+                self._copies.table.alias(known, number)  # An earlier notebook's class.
+                known.version = version
+                added.append((known, digest))
+            elif old is None or old.get() is not value:
                 twin = self._succeed(old, number, version, value, name_of.get(number, ""))
                 added.append((twin, digest))
         for number, name in name_of.items():
@@ -356,30 +368,3 @@ class Delivery:
             disputes[offer.name] = Why.DOUBT
         elif self._misses_edit(offer):
             disputes[offer.name] = Why.REPLACED
-
-
-def _left_behind(replaced: set[str], namespace: Namespace, new: Namespace) -> list[str]:
-    """Notes on the optimizers and wrappers of models that are about to be replaced."""
-    return [
-        f"`{name}` on the ranks still holds the parameters of the old `{model}`; make it again"
-        for model in replaced
-        if kinds.is_model(old := namespace.get(model)) and old is not new[model]
-        for name, value in namespace.items()
-        if name not in replaced and value is not old and _is_built_on(value, old)
-    ]
-
-
-def _is_built_on(value: Any, model: Any) -> bool:
-    if kinds.is_optimizer(value):
-        own = set(map(id, model.parameters()))
-        return any(id(p) in own for group in value.param_groups for p in group["params"])
-    return kinds.is_model(value) and any(part is model for part in value.modules())
-
-
-def _cannot_share(first: str, second: str) -> str:
-    both = ",".join(sorted({first, second}))
-    return (
-        f"`{second}` shares objects with `{first}` in the notebook, but the ranks have changed or "
-        f"replaced their `{first}`. Make `{second}` on the ranks, or replace both with "
-        f"--push {both}"
-    )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
+from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin
 from nbdist.engine.names.holding import used_by
+from nbdist.values import kinds
 from nbdist.wire import scopes
 from nbdist.wire.codec import Namespace
 from nbdist.wire.twins import reach
@@ -14,6 +16,10 @@ from nbdist.wire.twins import reach
 _SEARCH = 200_000
 _KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
 _WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
+THE_JOBS = (
+    "`{name}` is the job's, which assigned it, and not the notebook's newer one. "
+    "--push {name} gives that to this cell and to the job"
+)
 
 
 class Why(enum.Enum):
@@ -80,3 +86,30 @@ def _say(why: Why, name: str, holder: str) -> str:
         return f"kept the ranks' own `{shown}`: both sides changed it. Assign it in a %%prun cell"
     text = why.value.format(name=name, holder=scopes.shown(holder))
     return text if holder == name or why is Why.OLD_COPY else f"{text} (`{holder}` holds it)"
+
+
+def left_behind(replaced: set[str], namespace: Namespace, new: Namespace) -> list[str]:
+    """Notes on the optimizers and wrappers of models that are about to be replaced."""
+    return [
+        f"`{name}` on the ranks still holds the parameters of the old `{model}`; make it again"
+        for model in replaced
+        if kinds.is_model(old := namespace.get(model)) and old is not new[model]
+        for name, value in namespace.items()
+        if name not in replaced and value is not old and _is_built_on(value, old)
+    ]
+
+
+def _is_built_on(value: Any, model: Any) -> bool:
+    if kinds.is_optimizer(value):
+        own = set(map(id, model.parameters()))
+        return any(id(p) in own for group in value.param_groups for p in group["params"])
+    return kinds.is_model(value) and any(part is model for part in value.modules())
+
+
+def cannot_share(first: str, second: str) -> str:
+    both = ",".join(sorted({first, second}))
+    return (
+        f"`{second}` shares objects with `{first}` in the notebook, but the ranks have changed or "
+        f"replaced their `{first}`. Make `{second}` on the ranks, or replace both with "
+        f"--push {both}"
+    )

@@ -13,7 +13,7 @@ from nbdist.wire.objects import ATOMS
 from nbdist.wire.offers import Inside
 from nbdist.wire.twins import reach
 
-_OBJECTS, _OBJECTS_IN_A_HURRY = 30_000, 200
+_OBJECTS, _OBJECTS_NEARBY, _OBJECTS_IN_A_HURRY = 30_000, 10_000, 200
 
 
 def held_by(value: Any, copies: Copies, namespace: Namespace, *, hurry: bool) -> Inside | None:
@@ -27,6 +27,13 @@ def held_by(value: Any, copies: Copies, namespace: Namespace, *, hurry: bool) ->
     numbers = frozenset(number for twin in copies.among(inside) for number in twin.numbers())
     used = used_by(inside.values(), namespace)
     return Inside(numbers, used.reads, used.words, frozenset(_homes(inside.values())))
+
+
+def code_in(values: list[Any], namespace: Namespace) -> Inside:
+    """What the code near the surface of these values uses."""
+    inside = [item for value in values for item in reach([value], _OBJECTS_NEARBY).values()]
+    used = used_by(inside, namespace)
+    return Inside(frozenset(), used.reads, used.words, frozenset(_homes(inside)))
 
 
 def used_by(values: Iterable[Any], namespace: Namespace) -> definitions.Globals:

@@ -36,6 +36,7 @@ class Origin:
     key: int = 0  # Of the last offer that it took.
     numbers: tuple[int, ...] = ()  # Of the twins in it.
     lost: bool = False
+    is_scattered: bool = False
     fetched: bool = False  # The notebook's value came from this one.
 
 
@@ -51,8 +52,10 @@ class RankNames:
         self.in_a_job = False  # One stands at a step boundary, and the running call is a look.
         self.seen: dict[int, int] = {}  # Offers up to this stamp, by key.
         self._marks = {name: identity.mark(value) for name, value in namespace.items()}
-        self._initial = frozenset(namespace)
-        self._job = m.Run(0)  # The last call that was not a look.
+        self.initial = frozenset(namespace)
+        self._job: m.Run | None = None  # The running call that is not a look.
+        self._lent: dict[str, tuple[int, Any]] = {}  # With the stamp of the look that it is for.
+        self._owes_search = False  # To a new notebook, which may miss the running job's report.
         self._unreported: set[str] = set()  # What it had assigned when it was last set aside.
         self._place = {name: namespace[name] for name in _PLACE if name in namespace}
         self._holders: set[str] = set()  # Copies that the rank may have put its own things in.
@@ -70,7 +73,10 @@ class RankNames:
 
     def bind(self, offer: Offer, value: Any) -> None:
         scopes.bind(offer.name, value, self.namespace)
-        self.origins[offer.name] = Origin(offer.stamp, key=offer.key, numbers=offer.numbers)
+        self.origins[offer.name] = Origin(
+            offer.stamp, key=offer.key, numbers=offer.numbers, is_scattered=offer.is_scattered
+        )
+        self._lent.pop(offer.name, None)
         self.disputes.names.pop(offer.name, None)
         self._unreported.discard(offer.name)
         if not offer.key:  # Nothing keeps it up, so the call's report counts it as assigned.
@@ -94,7 +100,7 @@ class RankNames:
 
     def visible(self) -> list[str]:
         """The names that `%whos` would list."""
-        names = self.namespace.keys() - self._initial
+        names = self.namespace.keys() - self.initial
         return sorted(name for name in names if type(name) is str and not name.startswith("_"))
 
     def is_global(self, name: str) -> bool:
@@ -106,25 +112,57 @@ class RankNames:
 
     def begin(self, request: m.Run) -> list[str]:
         """Returns notes on what the call is about to read."""
-        self._job = self._job if request.is_look else replace(request, parcels=())
+        if not request.is_look:
+            self._job = replace(request, parcels=())
+            self._next_search *= not self._owes_search
+            self._owes_search = False
         return self.disputes.notes(request.watch.reads)
 
     @contextlib.contextmanager
     def job_set_aside(self) -> Iterator[None]:
         """What the job has assigned so far is its own doing, and not that of the next look."""
         told = self.disputes.told
-        self._unreported |= self._collect_assigned(self._job.stamp, ())
+        self._unreported |= self._collect_assigned(self._job.stamp if self._job else 0, ())
         self.in_a_job = True
         try:
             yield
         finally:
             self.in_a_job, self.disputes.told = False, told
 
+    def is_the_jobs(self, name: str) -> bool:
+        """Whether the job that is set aside has assigned it."""
+        return self.in_a_job and name in self._unreported
+
+    def lend(self, name: str, value: Any, stamp: int) -> None:
+        """It is kept until the name is bound, so that what a look does to it is not lost."""
+        self._lent[name] = stamp, value
+
+    @contextlib.contextmanager
+    def lending(self, request: m.Run) -> Iterator[None]:
+        lent = {name: v for name, (stamp, v) in self._lent.items() if stamp == request.stamp}
+        before = {name: scopes.look_up(name, self.namespace) for name in lent}
+        for name, value in lent.items():
+            scopes.bind(name, value, self.namespace)
+        assigned = request.cell.sure_writes if request.cell and not request.is_look else ()
+        try:
+            yield
+        finally:
+            for name, value in lent.items():
+                if scopes.look_up(name, self.namespace) is value and name not in assigned:
+                    scopes.bind(name, before[name], self.namespace)
+
+    def change_notebook(self) -> m.Run | None:
+        """From any thread. Returns the running job."""
+        self.disputes.names, self.disputes.twins = {}, {}
+        self._holders = self._holders | set(self.origins)
+        self._owes_search = True
+        return self._job
+
     def report(self, stamp: int, sure: Iterable[str], watch: Watch) -> NamesReport:
         """What the call did. The `sure` names were assigned, though perhaps the same value."""
         assigned = self._collect_assigned(stamp, sure)
         if not self.in_a_job:
-            assigned, self._unreported = assigned | self._unreported, set()
+            assigned, self._unreported, self._job = assigned | self._unreported, set(), None
         digests = {name: inert_digest(self.namespace.get(name, GONE)) for name in assigned}
         reached = watch.names & self.origins.keys()
         changed = self._glance(reached, watch) if reached else set()
@@ -135,7 +173,7 @@ class RankNames:
             frozenset(changed),
             self.copies.take_dropped(),
             holders,
-            self._search() if holders else None,
+            self._search() if holders or not self._next_search else None,
         )
 
     def _glance(self, names: Iterable[str], watch: Watch) -> set[int]:
@@ -163,6 +201,7 @@ class RankNames:
             if not old.own or name not in current:
                 unbound += self.copies.of(old.numbers[:1])
             self.origins[name] = Origin(max(stamp, old.stamp), True, old.key, old.numbers)
+            self._lent.pop(name, None)
             if name not in self.disputes.told:  # Else the new value may be made of the old one.
                 self.disputes.names.pop(name, None)
             if name in current:

@@ -1,0 +1,112 @@
+"""No stale value without a word: generated notebooks, and what they do not generate."""
+
+import pytest
+
+from tests.names import generated
+
+
+def test_generated_notebooks_read_as_one_kernel_would(kernel):
+    tally = generated.Tally()
+    generated.prepare(kernel)
+    for seed in range(30):
+        generated.compare(kernel, seed, tally)
+    assert not tally.silently_wrong and not tally.needless_notes
+    assert tally.noted.total() <= 2
+
+
+def test_a_thread_that_runs_between_two_pool_cells(kernel):
+    kernel.run("""
+import os, threading
+box = [1]
+os.mkfifo("go"), os.mkfifo("done")
+def later():
+    open("go").read()
+    box[0] = 2
+    open("done", "w").close()
+threading.Thread(target=later).start()""")
+    kernel.run("%%prun\nassert box[0] == 1")
+    (kernel.folder / "go").write_text("")
+    (kernel.folder / "done").read_text()
+    assert kernel.ranks("box[0]") == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "net.bias.data += 1",
+        "net(torch.ones(1)).backward(); torch.optim.SGD(net.parameters(), lr=1).step()",
+        "net = torch.nn.parallel.DistributedDataParallel(net)",
+    ],
+)
+def test_an_ordinary_cell_is_told_that_the_ranks_model_has_moved_on(kernel, work):
+    kernel.run("net = torch.nn.Linear(1, 1)\ndef evaluate(): return net(torch.ones(1))")
+    kernel.run("%%prun --push net\nnet(torch.ones(1));")
+    assert not kernel.run("evaluate()").stderr
+    kernel.run(f"%%prun\n{work}")
+    for cell in ("evaluate()", "torch.save(net.state_dict(), 'net.pt')"):
+        assert kernel.run(cell).stderr.count("%nbdist fetch net") == 1
+    assert not kernel.run("net = torch.nn.Linear(1, 1)\nevaluate()").stderr
+
+
+def test_a_mode_that_the_notebook_sets_again_arrives(kernel):
+    kernel.run("drop = torch.nn.Sequential(torch.nn.Dropout()).eval()")
+    kernel.run("%%prun\ndrop.train();")
+    kernel.run("drop.eval();")
+    assert kernel.ranks("drop[0].training") == [False, False]
+
+
+def test_seeding_the_notebook_is_told_once_and_not_copied(kernel):
+    kernel.run("torch.manual_seed(7);")
+    assert "torch.manual_seed(7 + rank)" in kernel.run("%%prun\npass").text
+    assert not kernel.run("%%prun\npass").text.strip()
+    assert len(set(kernel.ranks("torch.rand(1).item()"))) == 2
+
+
+def test_a_cell_that_spoils_rank_is_told(kernel):
+    assert "`rank` has another value" in kernel.run("%%prun\nfor rank in range(2): pass").text
+    assert not kernel.run("%%prun\nrank = nbdist.get_rank()").text.strip()
+
+
+@pytest.mark.parametrize(
+    ("switch", "read"),
+    [
+        ("torch.backends.cudnn.allow_tf32 = not {}", "not torch.backends.cudnn.allow_tf32"),
+        ("torch.backends.cuda.matmul.allow_tf32 = {}", "torch.backends.cuda.matmul.allow_tf32"),
+        ("torch.autograd.set_detect_anomaly({})", "torch.is_anomaly_enabled()"),
+        ("torch.set_grad_enabled(not {})", "not torch.is_grad_enabled()"),
+        ("torch.backends.cuda.enable_math_sdp(not {})", "not torch.backends.cuda.math_sdp_enabled()"),
+    ],
+)  # fmt: skip
+def test_the_ranks_follow_a_switch_on_and_off(kernel, switch, read):
+    for on in (True, False):
+        kernel.run(switch.format(on))
+        assert kernel.ranks(read) == [on, on]
+
+
+def test_each_queued_job_has_the_switches_from_when_it_was_submitted(kernel):
+    kernel.run("""
+jobs = [pool.submit(lambda _: dist.barrier())]
+for dtype in (torch.float64, torch.float32):
+    torch.set_default_dtype(dtype)
+    jobs.append(pool.submit(lambda _: torch.ones(1).element_size()))""")
+    assert kernel.eval("[job.result()[0] for job in jobs[1:]]") == [8, 4]
+
+
+def test_loading_a_whole_model_names_the_class_to_push(kernel):
+    kernel.run("class Saved(torch.nn.Linear): pass\ntorch.save(Saved(1, 2), 'whole.pt')")
+    load = "torch.load('whole.pt', weights_only=False).out_features"
+    assert "--push Saved" in kernel.run(f"%%prun\n{load}", "RankError").traceback
+    assert kernel.ranks(load, "--push Saved") == [2, 2]
+
+
+def test_an_object_whose_setstate_reads_globals_arrives(kernel):
+    kernel.run("""
+import time
+STEP = 3
+def doubled(n): return 2 * n
+class Stamped:
+    def __setstate__(self, state): self.n, self.when = doubled(STEP), time.time()
+stamped = Stamped(); stamped.n = 0""")
+    assert kernel.ranks("stamped.n") == [6, 6]
+    kernel.run("STEP = 4")
+    assert kernel.eval("list(pool.run(lambda _, given: given.n, stamped))") == [8, 8]
