@@ -9,7 +9,7 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
+from types import CellType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from nbdist.names import steps
@@ -28,6 +28,7 @@ _MAY_RESET = re.compile(
 _FILLS_ARGUMENT = {"zeros_", "ones_", "constant_"}
 _SAME_MEMORY = {"data", "detach", "numpy"}
 _ITEMS = {"values", "items", "parameters", "named_parameters", "buffers", "modules", "children"}
+_LAYERS = ("Sequential", "ModuleList", "ModuleDict")
 _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything"}
 _STEPS = 3000  # Of the functions that the code calls, this many are read.
 _DEPTH = 4
@@ -82,6 +83,7 @@ class _Reading:
         is_main = namespace is self._observer.namespace
         self._prefix = "" if is_main else f"{namespace.get('__name__')}:"
         self.aliases: dict[str, list[Found]] = {}
+        self.cells: dict[str, CellType] = {}  # Of a closure.
         self._to_come: Counter[str] = Counter()  # Assignments in later steps.
 
     def run(self, ran: Sequence[tuple[Step, tuple[Block, ...]]], *, surely: bool) -> None:
@@ -120,6 +122,8 @@ class _Reading:
         self.aliases[name] = found
         if self._is_global(name):
             self._assigned(self._prefix + name, sure)
+        elif name in self.cells:
+            self._observer.wrote(self.cells[name], "cell_contents", sure, inside=False)
         if not found and not self._to_come[name]:
             del self.aliases[name]
 
@@ -220,7 +224,8 @@ class _Reading:
         parameters = code.co_varnames[: code.co_argcount]
         defaults = zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False)
         reading.aliases.update({name: [Found(value)] for name, value in defaults})
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        reading.cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for name, cell in reading.cells.items():
             with contextlib.suppress(ValueError):  # The cell is empty.
                 reading.aliases[name] = [Found(cell.cell_contents)]
         arguments = list(map(self._resolve, call.args))
@@ -350,6 +355,9 @@ def _attribute(owner: Found, name: str) -> Found | None:
 
 
 def _item(owner: Found, key: Any) -> Found:
+    if not owner.inside and any(kinds.is_a(owner.value, "torch.nn", kind) for kind in _LAYERS):
+        layers = vars(owner.value).get("_modules", {})
+        owner = owner._replace(value=list(layers.values()) if type(key) is int else layers)
     base: Any = next((b for b in (dict, list, tuple) if isinstance(owner.value, b)), None)
     if base and not owner.inside:
         with contextlib.suppress(LookupError, TypeError):

@@ -171,7 +171,7 @@ class Arrival:
                 if look := look_for(binding, rank):
                     parts = self._parts[name, rank if senders[1:] else senders[0]]
                     numbers, is_work = (
-                        self._numbers(parts, rank),
+                        self._numbers(parts),
                         name in self._answers[rank].worked,
                     )
                     told = Fetched(
@@ -179,14 +179,15 @@ class Arrival:
                     )
                     self._ledger.accounts[rank].fetched(told, look.group)
 
-    def _numbers(self, parts: dict[Path, Any], rank: int) -> dict[Path, tuple[int, int]]:
-        has, by_id = self._ledger.accounts[rank].versions, self._observer.table.by_id
-        nodes = {path: by_id.get(id(v)) for path, v in parts.items() if id(v) not in self._spared}
-        return {
-            path: (node.number, node.version)
-            for path, node in nodes.items()
-            if node and not (path[-1:] == ("__class__",) and node.number in has)
+    def _numbers(self, parts: dict[Path, Any]) -> dict[Path, tuple[int, int]]:
+        """Of the objects that are now as the rank's. The notebook's own class did not come."""
+        nodes = {
+            path: self._observer.table.by_id.get(id(value))
+            for path, value in parts.items()
+            if path[-1:] != ("__class__",) or definitions.is_received(value)
+            if id(value) not in self._spared
         }
+        return {path: (node.number, node.version) for path, node in nodes.items() if node}
 
 
 def _is_training_state(value: Any) -> bool:

@@ -147,7 +147,9 @@ class Ledger:
         plan.observed = frozenset(written | scope.bindings.keys())
         plan.link = scope.link()
         numbers = frozenset(node.number for group in scope.groups for node in group.nodes[:2000])
-        plan.watch = Watch(reads, frozenset(scope.names), frozenset(usage.holders), numbers)
+        plan.watch = Watch(
+            reads, frozenset(scope.names), frozenset(usage.holders), numbers, scope.outdated()
+        )
         looks = (look_for(scope.bindings.get(name), EVERY_RANK) for name in usage.stored_into)
         plan.stored_into = frozenset(
             look.root.number for look in looks if look and look.root and _is_large(look)

@@ -322,8 +322,9 @@ class Observer:
             if node is not top and node.size > _SMALL_BYTES:  # It is not sent on a guess.
                 continue
             if not inside or key is ... or _has_key(node, key):
-                node.version = self.stamp + 1
-                node.written = {**(node.written or {}), key: (node.version, surely)}
+                node.version, written = self.stamp + 1, node.written or {}
+                is_sure = surely or written.get(key) == (node.version, True)
+                node.written = {**written, key: (node.version, is_sure)}
 
     def set_mode(self, model: Any, surely: bool) -> None:
         """The notebook called its `train` or `eval`."""

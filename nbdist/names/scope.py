@@ -100,6 +100,20 @@ class Scope:
             found |= {name for name in sent if isinstance(self.observer.value(name), type)}
         return (found | self.modules.reached(self.homes, self.words)) - self.names
 
+    def outdated(self) -> frozenset[str]:
+        """In one kernel, editing these would edit the ranks' own, which other values may hold."""
+        found = set()
+        for rank, account in self.accounts.items():
+            can_hold = not self.names.isdisjoint(account.held)
+            for name in (account.assigned.keys() - self.names) if can_hold else ():
+                look = look_for(self.observer.current(name), rank)
+                if look and look.group.kept:  # It is small enough to look at again.
+                    look = look_for(self.observer.observe(name), rank)
+                since = max(account.assigned[name], account.seen.get(look.key, 0) if look else 0)
+                if look and look.edited() > since >= self.observer.bindings[name].bound:
+                    found.add(name)
+        return frozenset(found)
+
     def link(self) -> Link:
         """What a value that the call makes or changes may hold."""
         groups = {look.group for b in self.bindings.values() for look in b.looks.values()}

@@ -177,7 +177,7 @@ class _Flattener:
                 self._program.timed = program_of_source(body)
             case ast.Call(ast.Attribute(_, "push")):
                 pass  # Who pushes a value means the notebook's.
-            case ast.Call(ast.Attribute(_, method)) if method in REPLACES_ALL:
+            case ast.Call(ast.Attribute(_, method)) if method in (*REPLACES_ALL, "reset"):
                 self.visit_all(node.args)
             case _:
                 self.visit_all([node.func, *node.args, *node.keywords])

@@ -11,6 +11,7 @@ import contextlib
 import copyreg
 import dataclasses
 import dis
+import enum
 import functools
 import importlib
 import linecache
@@ -291,6 +292,9 @@ def reduce_class(cls: type, by_value: Reduction) -> Reduction:
         state[0]["__pydantic_setattr_handlers__"] = {}
     if state[0].get("__annotations__") == {}:
         del state[0]["__annotations__"]
+    if "__slots__" in vars(cls) and not issubclass(cls, enum.Enum):
+        # Set afterwards, they would leave a `__dict__`, which the sender's instances cannot take.
+        arguments[3]["__slots__"] = state[0].pop("__slots__")
     skeleton = (class_token(cls), cls.__bases__, make, arguments)
     return _find_class, skeleton, (fill, state), None, None, _fill_class
 

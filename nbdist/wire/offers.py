@@ -56,6 +56,7 @@ class Watch:
     names: frozenset[str] = frozenset()  # Also those that it only may read.
     holders: frozenset[str] = frozenset()  # Its code stores into these.
     numbers: frozenset[int] = frozenset()  # Objects that it reaches through the rank's own values.
+    outdated: frozenset[str] = frozenset()  # Edited here after the ranks assigned their own.
     is_batch: bool = False  # One of a map's many.
 
 

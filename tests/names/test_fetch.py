@@ -34,6 +34,12 @@ def test_equal_values_come_as_themselves_and_others_per_rank(kernel):
     assert kernel.ranks("losses") == [[0, 7], [1, 7]]
 
 
+def test_an_instance_with_slots_comes_back(kernel):
+    kernel.run("class Slotted:\n    __slots__ = ('n',)")
+    kernel.run("%%prun\nslotted = Slotted(); slotted.n = 1")
+    assert kernel.eval("pool.fetch('slotted').n") == 1
+
+
 def test_replicas_are_judged_by_their_parameters(kernel):
     kernel.run("%%prun\nnorm = nn.BatchNorm1d(1)\nnorm(torch.ones(2, 1) * (rank + 1));")
     quietly(kernel, "%nbdist fetch norm")

@@ -48,6 +48,15 @@ def test_an_ordinary_cell_is_told_that_the_ranks_model_has_moved_on(kernel, work
     assert not kernel.run("net = torch.nn.Linear(1, 1)\nevaluate()").stderr
 
 
+def test_an_edit_that_misses_what_the_ranks_assigned_is_told_to_its_holders(kernel):
+    kernel.run("conf = {'opt': {'lr': 1}}")
+    kernel.run("%%prun\nconf = {'opt': {'lr': 1}}\npart, apart = conf['opt'], [1]")
+    kernel.run("conf['opt']['lr'] = 2")
+    assert not kernel.run("%%prun\napart;").text.strip()
+    for cell in ("part", "conf", "part"):
+        assert "`conf`" in kernel.run(f"%%prun\n{cell};").text
+
+
 def test_a_mode_that_the_notebook_sets_again_arrives(kernel):
     kernel.run("drop = torch.nn.Sequential(torch.nn.Dropout()).eval()")
     kernel.run("%%prun\ndrop.train();")

@@ -259,6 +259,9 @@ class Delivery:
             n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
         }
         mapping.keep_for_open_maps(taken, edited)
+        for name in self._unmerged:  # Other values may hold what the rank had assigned.
+            own = (self._copies.add_own(part, name) for part in names.disputes.own_parts(name))
+            names.disputes.twins.update(dict.fromkeys(own, Why.OLD_COPY))
         added = self._add_twins()
         for offer in self._taken:
             if offer.is_lent:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
 from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin
@@ -11,9 +10,11 @@ from nbdist.engine.names.holding import used_by
 from nbdist.values import kinds
 from nbdist.wire import scopes
 from nbdist.wire.codec import Namespace
+from nbdist.wire.objects import Form
+from nbdist.wire.offers import Watch
 from nbdist.wire.twins import reach
 
-_SEARCH = 200_000
+_SEARCH, _NEARBY = 200_000, 200
 _KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
 _WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
 THE_JOBS = (
@@ -48,6 +49,7 @@ class Disputes:
         self.names: dict[str, Why] = {}
         self.twins: dict[Twin, Why] = {}
         self.told: frozenset[str] = frozenset()  # The names that the running call reads.
+        self._made_from: dict[str, set[str]] = {}  # The kept names that its call was reading.
         self._namespace = namespace
         self._copies = copies
 
@@ -55,16 +57,38 @@ class Disputes:
         self.twins = {twin: why for twin, why in self.twins.items() if twin.get() is not None}
         return bool(self.names or self.twins)
 
-    def notes(self, reads: Iterable[str]) -> list[str]:
-        if not self:
+    def assigned(self, name: str) -> None:
+        """The rank's new value settles a dispute, unless it may be made of the old one."""
+        if name not in self.told:
+            self.names.pop(name, None)
+        self._made_from.pop(name, None)
+        if sources := self.names.keys() & self.told - {name}:
+            self._made_from[name] = sources
+
+    def own_parts(self, name: str) -> list[Any]:
+        """The mutable objects near the surface of its value that the rank made."""
+        copies, inside = self._copies, reach([self._namespace.get(name)], _NEARBY)
+        own = (part for key, part in inside.items() if key not in copies.table.by_id)
+        return [part for part in own if copies.outliner.form(part) is not Form.VALUE]
+
+    def notes(self, watch: Watch) -> list[str]:
+        if not (self or watch.outdated):
             return []
+        missed = {n for n, why in self.names.items() if why is Why.REPLACED} | watch.outdated
+        outdated = {name: set(map(id, self.own_parts(name))) for name in missed}
         found: dict[str, str] = {}  # One line for each name.
-        todo = sorted(reads)
+        todo = sorted(watch.reads)
         words: set[str] = set()
         for name in todo:
             if name in self.names:
                 found[name] = _say(self.names[name], name, name)
             inside = reach([scopes.look_up(name, self._namespace)], _SEARCH)
+            for source in self.names.keys() & self._made_from.get(name, ()):
+                if id(self._namespace.get(source)) in inside:
+                    found.setdefault(source, _say(self.names[source], source, name))
+            for source, parts in outdated.items():
+                if not parts.isdisjoint(inside):
+                    found.setdefault(source, _say(Why.REPLACED, source, name))
             held = set(self._copies.among(inside)) if self.twins else ()
             for twin, why in self.twins.items():
                 if twin in held or (inside.skipped and twin.name == name):

@@ -57,8 +57,9 @@ def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
     theirs = by_key(_outline(copies, twin, change.body), twin)
     if base is None or ours is None or theirs is None or ... in written:
         return Merge(twin, change, Verdict.KEEP, clash=True)
-    sure = {key for key, surely in written.items() if surely}
-    notebooks = _differing(base, theirs) | written.keys()
+    different = _differing(base, theirs)
+    sure = {key for key, surely in written.items() if surely or key in different}
+    notebooks = different | written.keys()
     # An item of a list may have moved, unless it was assigned by its index.
     if type(target) is list and not (notebooks <= sure & ours.keys() & theirs.keys()):
         return Merge(twin, change, Verdict.KEEP, clash=True)

@@ -116,7 +116,7 @@ class RankNames:
             self._job = replace(request, parcels=())
             self._next_search *= not self._owes_search
             self._owes_search = False
-        return self.disputes.notes(request.watch.reads)
+        return self.disputes.notes(request.watch)
 
     @contextlib.contextmanager
     def job_set_aside(self) -> Iterator[None]:
@@ -202,8 +202,7 @@ class RankNames:
                 unbound += self.copies.of(old.numbers[:1])
             self.origins[name] = Origin(max(stamp, old.stamp), True, old.key, old.numbers)
             self._lent.pop(name, None)
-            if name not in self.disputes.told:  # Else the new value may be made of the old one.
-                self.disputes.names.pop(name, None)
+            self.disputes.assigned(name)
             if name in current:
                 marks[name] = identity.mark(current[name])
             else:
