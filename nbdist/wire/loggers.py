@@ -19,7 +19,7 @@ import cloudpickle
 
 from nbdist.wire import residents, scopes
 
-_KERNELS = ("IPKernelApp", "Comm", "nbdist")
+_libraries = {"IPKernelApp", "Comm", "nbdist"}  # It grows, as this is asked before every call.
 
 
 class Outlet(NamedTuple):
@@ -52,8 +52,10 @@ def read() -> dict[str, Setup]:
 
 def _is_a_librarys(name: str) -> bool:
     package = name.partition(".")[0]
-    is_module = package in sys.modules and package != "__main__"
-    return package in _KERNELS or (is_module and not scopes.is_users_module(package))
+    is_news = package not in _libraries and package in sys.modules and package != "__main__"
+    if is_news and not scopes.is_users_module(package):
+        _libraries.add(package)
+    return package in _libraries
 
 
 def _outlets(logger: logging.Logger) -> tuple[Outlet, ...]:
