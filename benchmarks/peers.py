@@ -195,11 +195,12 @@ PEERS = ["ipyparallel", "loky", "Dask"]
 # The work, what nbdist's median is divided by (the least of these), and the ratio's bound.
 TARGETS = [
     ("%load_ext, against import torch", ["floor"], "<=", 1 / 10),
-    ("start to first all-reduce", ["floor"], "<=", 1.2),
+    ("start to first all-reduce", ["floor"], "<=", 1.1),
     ("start to first all-reduce", ["ipyparallel"], "<=", 1 / 2.5),
     ("empty cell", ["ipyparallel"], "<=", 0.7),
     ("empty call", ["ipyparallel"], "<=", 0.6),
     ("send 256 MiB to both", PEERS, "<=", 1 / 2.5),
+    ("send 256 MiB to both", ["Dask"], "<=", 1 / 4),
     ("fetch 256 MiB from each", PEERS, "<=", 1 / 3),
     ("map 2,000 tiny tasks", PEERS, "<=", 1 / 10),
     ("Monte Carlo speed-up", ["floor"], ">=", 0.97),
