@@ -49,6 +49,11 @@ OTHERS = {
     "raise, then a death in the repair": 2,
     "die, then a death in the repair": 1.5,
     "raise, then a pause in the repair": 4,
+    "raise in backward, in a look": 3,
+    "skip a collective, in a look": 3,
+    "interrupt, in a look": 2,
+    "die, in a look": 1,
+    "stop between two steps": 3,
     "die in a snapshot": 1.5,
     "die in a rollback": 1.5,
     "silent rank that comes back": 1,
@@ -79,8 +84,10 @@ class Campaign:
             error = pool.submit(trainee.repeat_until_a_death, *arguments).exception(HANG_SECONDS)
             assert isinstance(error, nbdist.RankDiedError), repr(error)
             told, dead = time.time(), {victim}
+        elif fault.endswith(("in a look", "two steps")):
+            told, dead = self.beside_a_job(number, which, fault, victim)
         else:
-            told, dead = self.in_a_step(number, which, fault, victim)
+            told, dead = self.in_a_step(pool, number, which, fault, victim)
         if dead:
             self.hear_of_deaths(dead, before)
             pool.run(trainee.arrive, dead)
@@ -95,9 +102,29 @@ class Campaign:
         struck = float(self.clock.read_text())
         return told - struck, usable - struck
 
-    def in_a_step(self, number, which, fault, victim):
+    def beside_a_job(self, number, which, fault, victim):
+        """Half of the time, the job is paused."""
+        job, look = self.pool.submit(trainee.keep_going), self.pool.options(now=True)
+        look.sync()
+        if self.chance.random() < 0.5:
+            job.pause()
+        told, dead = None, set()
+        if fault.endswith("in a look"):
+            told, dead = self.in_a_step(look, number, which, fault.partition(",")[0], victim)
+        else:
+            self.clock.write_text(str(time.time()))
+        if not dead:
+            job.resume()
+            assert [total for total, *_ in look.run(trainee.check)] == [10] * RANKS
+            assert not job.done()
+            job.interrupt()
+        error = job.exception(timeout=HANG_SECONDS)
+        assert type(error) is (nbdist.RankDiedError if dead else KeyboardInterrupt), repr(error)
+        return told or time.time(), dead
+
+    def in_a_step(self, pool, number, which, fault, victim):
         first, _, second = fault.partition(", then ")
-        job = self.pool.submit(trainee.step, number, first, victim, str(self.clock))
+        job = pool.submit(trainee.step, number, first, victim, str(self.clock))
         dead, expected = {victim} if first.startswith("die") else set(), {IN_A_STEP[first][1]}
         if first == "interrupt":
             until(lambda: self.clock.stat().st_size)

@@ -117,6 +117,15 @@ def step(local_rank, number, fault=None, victim=None, clock=None):
     held.optimizer.step()
 
 
+def keep_going(_):
+    """A job with boundaries, which changes no weight."""
+    x = torch.ones(16, 32, dtype=torch.double, device=nbdist.get_device())
+    while True:
+        held.optimizer.zero_grad()
+        held.model(x).mean().backward()
+        nbdist.pause_point()
+
+
 def overlap(local_rank, slow):
     """Correct code that looks like a deadlock: all wait, but for one that computes meanwhile."""
     total = torch.tensor(local_rank + 1, device=nbdist.get_device())

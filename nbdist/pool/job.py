@@ -47,6 +47,10 @@ class Job(Future[Any]):
         threading.Thread(target=finish, name="nbdist-job", daemon=True).start()
         return self
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        hint = " After a reload of the page, %nbdist watch shows its output."
+        printer.text(repr(self) + hint * (not self.done()))
+
     def __repr__(self) -> str:
         if self.cancelled():
             return "<Job cancelled>"

@@ -54,6 +54,8 @@ SHAPES = {
     "two passes": "a(x).sum().backward(); first.step()\n    b(x).sum().backward(); second.step()",
     "a closure": "first.step(lambda: a(x).sum().backward())",
     "skipped steps": "scaler.scale(a(x).sum() / 0).backward(); scaler.step(first); scaler.update()",
+    "a compiled model": "compiled(x).sum().backward(); first.step()",
+    "a compiled optimizer": "a(x).sum().backward(); compiled_step()",
     "a pause point": "begun -= 1; nbdist.pause_point(); begun += 1",
 }
 
@@ -63,6 +65,7 @@ def test_boundaries_in_loops_of_other_shapes(jobs, shape):
     jobs.start(f"""
 a, b, x, scaler = DDP(network()), DDP(network()), torch.ones(2, 4), torch.amp.GradScaler("cpu")
 first, second = (torch.optim.SGD(net.parameters(), lr=0) for net in (a, b))
+compiled, compiled_step = (torch.compile(f, backend='eager') for f in (a, first.step))
 begun = ended = 0
 for _ in steps():
     begun += 1
@@ -73,6 +76,31 @@ for _ in steps():
         found = jobs.look("begun, ended")
         assert agree(found) and agree(found[0])
     jobs.finish()
+
+
+def test_a_boundary_breaks_no_graph(kernel):
+    code = """
+weight = nn.Parameter(torch.ones(2))
+optimizer = torch.optim.SGD([weight])
+weight.sum().backward()
+def update():
+    weight.data.mul_(2)
+    nbdist.pause_point()
+    return weight + 1
+torch.compile(update, backend="eager", fullgraph=True)().tolist()
+"""
+    assert kernel.ranks(code) == [[3, 3]] * 2
+
+
+def test_watch_shows_the_job_of_any_pool(jobs):
+    jobs.start("for step in steps(): pass\nprint('the end'); rank", "--reduce sum")
+    assert "%nbdist watch" in jobs.cell.value
+    watching = jobs.kernel.start("%nbdist watch")
+    jobs.kernel.until(lambda: "under way" in watching.stdout)
+    (jobs.kernel.folder / "over").touch()
+    assert jobs.kernel.finish(watching).value == "1" and "the end" in watching.stdout
+    jobs.kernel.run("%%prun\nprint('no job')")
+    assert "the end" in jobs.kernel.run("%nbdist watch").stdout
 
 
 def test_ranks_that_step_at_different_rates_meet_where_their_collectives_do(jobs):

@@ -13,6 +13,7 @@ import uuid
 import nbformat
 
 PATIENCE_MS = 90_000
+_KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -62,7 +63,7 @@ def serve(folder):
 class Notebook:
     def __init__(self, page, address, folder):
         self.page = page
-        self._address, self._folder = address, folder
+        self._address, self.folder = address, folder
         page.set_default_timeout(PATIENCE_MS)
         self.open(nbformat.v4.new_notebook())
 
@@ -70,10 +71,18 @@ class Notebook:
         """Show `notebook` with a fresh kernel."""
         name = f"{uuid.uuid4().hex[:8]}.ipynb"
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-        nbformat.write(notebook, self._folder / name)
+        nbformat.write(notebook, self.folder / name)
         self.page.goto(self._address.format(name))
-        session = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session"
-        self.page.wait_for_function(f"{session}?.kernel?.status == 'idle'")
+        self.page.wait_for_function(f"{_KERNEL}?.status == 'idle'")
+
+    def reload(self):
+        self.command("docmanager:save")
+        self.page.reload()
+        self.page.wait_for_function(f"{_KERNEL}?.status == 'idle'")
+
+    def restart_kernel(self):
+        self.page.evaluate(f"async () => {{ await {_KERNEL}.restart() }}")
+        self.page.wait_for_function(f"{_KERNEL}?.status == 'idle'")
 
     def start(self, source):
         """Add a cell and run it, without waiting. Returns the cell."""
