@@ -86,6 +86,7 @@ class Console:
                         self.receive(rank, event)
                 self._used = True
             self._terminals = {k: t for k, t in record.terminals.items() if self._shows(k[0])}
+            self._clearing = record.clearing
             self._chart, self._chart_changed = record.chart, bool(record.chart.text())
             self._next_chart = time.monotonic() + 2 * TICK
             self._status = record.status or ""

@@ -39,10 +39,10 @@ class Record:
         self.terminals: dict[tuple[int, str], Terminal] = {}
         self.chart = Chart()
         self.status: str | None = None
+        self.clearing: set[int] = set()  # To be cleared when they next show something.
         self.is_cut = False  # Its first entries are gone.
         self._bytes = 0
         self._by_id: dict[tuple[int, str], Entry] = {}  # Displays and widgets, which get updates.
-        self._clearing: set[int] = set()
         self._ticked = 0.0
 
     def add(self, rank: int | None, event: Shown) -> list[Entry]:
@@ -79,7 +79,7 @@ class Record:
     def _publish(self, rank: int, event: Publish) -> list[Entry]:
         earlier = self._by_id.get((rank, _id_of(event)))
         if event.kind == "clear_output":
-            self._clearing.add(rank)
+            self.clearing.add(rank)
             if not event.content.get("wait"):
                 self._clear_if_waiting(rank)
         elif event.kind in ("update_display_data", "comm_msg"):
@@ -95,8 +95,8 @@ class Record:
         return []
 
     def _clear_if_waiting(self, rank: int) -> None:
-        if rank in self._clearing:
-            self._clearing.remove(rank)
+        if rank in self.clearing:
+            self.clearing.remove(rank)
             self.terminals = {key: t for key, t in self.terminals.items() if key[0] != rank}
             self.entries = deque(e for e in self.entries if e.rank != rank or e.is_comm)
             self._by_id = {key: e for key, e in self._by_id.items() if e.rank != rank or e.is_comm}

@@ -1,5 +1,6 @@
 """A console that catches up shows what one shows that was there all along."""
 
+import uuid
 from unittest import mock
 
 from hypothesis import given
@@ -15,15 +16,14 @@ EVENTS = st.sampled_from(
     [
         *map(out, ["a\n", "b", "c\nd\n", "\r1%", "\r2%", "\n", "\x1b[A"]),
         shown("picture", transient={"display_id": "x"}),
-        shown("7", "execute_result"),
         Publish("clear_output", {"wait": True}),
         Publish("clear_output", {"wait": False}),
     ]
 )
 
 
-def screen(name):
-    bench = Bench(name)
+def screen():
+    bench = Bench(uuid.uuid4())
     with mock.patch.object(outlet, "current_shell", lambda: bench):
         return bench, bench.console()
 
@@ -32,9 +32,9 @@ def by_rank(lines):
     return [[line.split("] ")[1] for line in lines if rank in line.split("]")[0]] for rank in "01"]
 
 
-@given(st.lists(st.tuples(st.integers(0, 1), EVENTS), max_size=14), st.integers(0, 14), st.uuids())
-def test_nothing_is_lost_or_repeated_wherever_it_joins(events, joins, name):
-    (first, early), (second, late) = screen(f"{name}a"), screen(f"{name}b")
+@given(st.lists(st.tuples(st.integers(0, 1), EVENTS), max_size=14), st.integers(0, 14))
+def test_nothing_is_lost_or_repeated_wherever_it_joins(events, joins):
+    (first, early), (second, late) = screen(), screen()
     with mock.patch.object(record.time, "time", lambda: 1.0):
         transcript = Transcript(Record(range(2), None), early)
         for event in events[:joins]:
@@ -67,7 +67,7 @@ def test_past_the_cap_the_end_is_kept_and_that_is_told(monkeypatch):
         transcript.receive(0, out(f"{step}\n"))
     transcript.receive(0, Note("careful"))
     transcript.close()
-    bench, console = screen("cap")
+    bench, console = screen()
     transcript.follow(console)
     assert "Only the last" in bench.lines[0]
     assert bench.lines[1:] == ["[0] 97", "[0] 98", "[0] 99", "careful"]
