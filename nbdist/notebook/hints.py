@@ -47,6 +47,10 @@ def _arguments(magic: str, typed: str, namespace: dict[str, Any]) -> set[str]:
     words = typed.replace("=", " ").split()
     if magic == "%nbdist" and words[:1] == ["fetch"] and (pool := current_pool()):
         return {*flags.FETCH.flags, *pool._control.names_on_ranks(_ANSWER_SECONDS)}
+    if magic == "%nbdist" and words[:1] in (["rollback"], ["snapshots"]):
+        parser, pool = flags.ROLLBACK if words[0] == "rollback" else flags.SNAPSHOTS, current_pool()
+        records = pool._control.catalog().records if pool else ()
+        return {*parser.flags, *(record.name for record in records)}
     if magic == "%nbdist":
         if words[:1] in (["attach"], ["stop"]):
             from nbdist.pool.named import registry

@@ -14,10 +14,12 @@ from nbdist.wire.memory import in_units
 
 
 def take(pool: DevicePool, words: list[str]) -> None:
+    if set(words[:1]) & set(flags.SNAPSHOTS.flags):
+        return manage(pool, words)
     options = flags.SNAPSHOT.read(words)
     report = pool._control.take_snapshot(options.name, _only(options))
     size = in_units(report.record.slot.size)
-    _show(report, f"Snapshot `{report.record.name}` ({size}) has")
+    return _show(report, f"Snapshot `{report.record.name}` ({size}) has")
 
 
 def roll_back(pool: DevicePool, words: list[str]) -> None:

@@ -133,14 +133,19 @@ class Control:
         return cast(Report, self._on_snapshots("take", name, only))
 
     def roll_back(self, name: str | None = None, only: str | None = None) -> Report:
-        return cast(Report, self._on_snapshots("roll_back", name, only))
+        """The notebook's names go to the ranks that lack them, as they do for a cell."""
+        reads: set[str] = set()
+        if (record := self.catalog().find(name)) and not self.status().has_job:
+            there = self._names_by_rank(_STACKS_SECONDS)
+            reads = {n for n in record.variables if not all(n in own for own in there)}
+        return cast(Report, self._on_snapshots("roll_back", name, only, reads=reads))
 
     def drop_snapshots(self, names: list[str] | None) -> list[str]:
         """None drops all."""
         return list(self._on_snapshots("drop", names))
 
-    def _on_snapshots(self, verb: str, *args: Any) -> Any:
-        answer = self._run_now(tasks.on_snapshots, verb, *args)[0]
+    def _on_snapshots(self, verb: str, *args: Any, reads: Iterable[str] = ()) -> Any:
+        answer = self._run_now(tasks.on_snapshots, verb, *args, reads=reads)[0]
         if isinstance(answer, SpecError):
             raise answer
         return answer
@@ -168,9 +173,12 @@ class Control:
         return loop.schedule(self._poller.ranks(requests, _INTRODUCTION_SECONDS)).result()
 
     def names_on_ranks(self, seconds: float) -> set[str]:
+        return set().union(*self._names_by_rank(seconds))
+
+    def _names_by_rank(self, seconds: float) -> list[list[str]]:
         requests = dict.fromkeys(range(len(self._cluster.members)), m.ListNames())
         answers = loop.schedule(self._poller.ranks(requests, seconds)).result()
-        return {name for names in answers.values() for name in names}
+        return [answers.get(rank, []) for rank in requests]
 
     def memory(self, ranks: Iterable[int]) -> list[memory.Row]:
         return loop.schedule(memory.gather(self._cluster, ranks)).result()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -80,6 +80,7 @@ class Dispatcher:
         keeps_failure: bool = False,
         solo: bool = False,
         now: bool = False,
+        reads: Iterable[str] = (),
     ) -> Call:
         """A call of `function(*args, **kwargs)`, where a PerRank gives each rank its own item.
 
@@ -95,7 +96,7 @@ class Dispatcher:
         console = console or self.console(ranks)
         with _showing_progress(console):
             common = Package(encoder.buffers())
-        usage = usage_of(encoder)
+        usage = usage_of(encoder, Usage(may_read=set(reads)))
         runs: Runs = {}
         for rank in ranks:
             packages = (common, self._own_arguments(rank, own, usage)) if own else (common,)
@@ -228,9 +229,9 @@ class Dispatcher:
         call.console.close()
         self.watchlist.end(call, None)
 
-    def _run_now(self, function: Callable[..., Any], *args: Any) -> PerRank[Any]:
+    def _run_now(self, function: Callable[..., Any], *args: Any, **options: Any) -> PerRank[Any]:
         ranks = range(len(self._cluster.members))
-        return self.run(self.function_call(ranks, function, args, now=True))
+        return self.run(self.function_call(ranks, function, args, now=True, **options))
 
     def submit(
         self,

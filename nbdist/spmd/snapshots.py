@@ -9,7 +9,7 @@ from nbdist.errors import NbdistError
 from nbdist.spmd import context
 
 
-def snapshot(name: str | None = None, *, only: str | Iterable[str] | None = None) -> None:
+def snapshot(name: str | int | None = None, *, only: str | Iterable[str] | None = None) -> None:
     """Save the training state in the host's memory. Every rank must call it, between two steps.
 
     It takes the models, optimizers, schedulers, scalers and random generators that the global
@@ -19,7 +19,7 @@ def snapshot(name: str | None = None, *, only: str | Iterable[str] | None = None
     _engine("snapshot").take(name, only, in_code=True)
 
 
-def rollback(name: str | None = None, *, only: str | Iterable[str] | None = None) -> None:
+def rollback(name: str | int | None = None, *, only: str | Iterable[str] | None = None) -> None:
     """Restore a snapshot in place, by default the latest. Every rank must call it.
 
     If anything does not fit, it raises on every rank and changes nothing. `only` limits it to the

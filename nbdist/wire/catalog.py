@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 
 from nbdist.errors import SpecError
 from nbdist.wire.messages import Request
@@ -18,17 +19,15 @@ AUTOMATIC = "death-"
 _LISTED_NAMES = 8
 
 
-def check_name(name: object) -> str:
-    """For a snapshot of the user's."""
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.=+-]*", name):
-        shown = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
-        raise SpecError(
-            f"a snapshot's name is a word such as warm or step-100, not {shown}. Variables are "
-            "named with --only model,step or only=['model', 'step']"
-        )
-    if name.startswith(AUTOMATIC):
-        raise SpecError(f"names that start with {AUTOMATIC} are for snapshots after a death")
-    return name
+def read_name(name: object) -> str:
+    """A number will do, such as the step's."""
+    if isinstance(name, (str, Integral)) and re.fullmatch(r"\w[\w.=+-]*", str(name)):
+        return str(name)
+    shown = repr(name) if isinstance(name, str) else f"an object of class {type(name).__name__}"
+    raise SpecError(
+        f"a snapshot's name is a word such as warm or step-100, not {shown}. Variables are "
+        "named with --only model,step or only=['model', 'step']"
+    )
 
 
 def list_names(names: Collection[str]) -> str:
@@ -65,6 +64,10 @@ class Record:
         return self.name.startswith(AUTOMATIC)
 
     @property
+    def variables(self) -> set[str]:
+        return {re.split(r"[.\[]", name)[0] for name in self.names}
+
+    @property
     def contents(self) -> str:
         steps = (
             f" after {self.steps:,} optimizer step{'s' * (self.steps != 1)}" if self.steps else ""
@@ -83,11 +86,13 @@ class Catalog:
         slots = [self.spare, *(record.slot for record in self.records)]
         return {slot.number for slot in slots if slot}
 
-    def require(self, name: str | None) -> Record:
+    def find(self, name: str | None) -> Record | None:
         """None asks for the latest."""
-        for record in reversed(self.records):
-            if name in (None, record.name):
-                return record
+        return next((r for r in reversed(self.records) if name in (None, r.name)), None)
+
+    def require(self, name: str | None) -> Record:
+        if record := self.find(name):
+            return record
         if not self.records:
             raise SpecError("this pool has no snapshot; %nbdist snapshot takes one")
         others = list_names([record.name for record in reversed(self.records)])
@@ -98,7 +103,7 @@ class Catalog:
 
     def with_record(self, new: Record) -> Catalog:
         """What a name held before becomes the spare, since that name is likely to come again."""
-        old = next((record for record in self.records if record.name == new.name), None)
+        old = self.find(new.name)
         kept = [r for r in self.records if r is not old and not (new.is_automatic and r.restored)]
         spare = old.slot if old and old.slot != new.slot else None
         return Catalog(self.version + 1, (*kept, new), spare)

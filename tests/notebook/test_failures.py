@@ -1,7 +1,5 @@
 """Every kind of failure, in a real kernel, under models that must go on training."""
 
-from pathlib import Path
-
 import psutil
 import pytest
 
@@ -317,8 +315,14 @@ def train():
         "%%prun\nmodel = DistributedDataParallel(Net())\noptimizer = torch.optim.Adam(model.parameters())\ntrain()"
     )
     kernel.run("%%prun\nif rank == 2: os.abort()\ntrain()", "RankDiedError")
-    manual = (Path(__file__).parents[2] / "docs" / "failures.md").read_text()
-    kernel.run(manual.partition("<!-- restore -->\n```text\n")[2].partition("```")[0])
+    kernel.run("""%%prun
+if rank == 2:
+    net = Net()
+    optimizer = torch.optim.Adam(net.parameters())
+else:
+    net = model.module
+nbdist.resync(net, optimizer, src=0)
+model = DistributedDataParallel(net)""")
     first, *others = kernel.ranks("train()")
     assert others == [first, first] and first[1] == 2
 

@@ -88,6 +88,22 @@ def run(local_rank, line):
     assert kernel.eval(f"list(pool.run(run, {line!r}))") == [2] * RANKS
 
 
+def test_the_notebooks_objects_go_to_the_new_rank_and_a_steps_own_do_not_count(kernel, training):
+    kernel.run(f"""
+scaler = torch.amp.GradScaler("cpu", init_scale=8)
+def step():
+    scratch = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(1)); scaler.update(4.0); train({STATE}, 1)
+    die(1)
+""")
+    training.build()
+    (line,) = lines_in(training.on_ranks("step()", "RankDiedError").traceback)
+    kernel.run('scaler = torch.amp.GradScaler("cpu", init_scale=8)')
+    training.build()
+    kernel.run(line)
+    assert kernel.ranks("scaler.get_scale()") == [4] * RANKS
+
+
 def test_a_death_in_a_snapshot_leaves_the_one_before(kernel, training):
     training.build("'fsdp2'")
     warm = training.train(1)

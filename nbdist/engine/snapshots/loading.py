@@ -56,7 +56,7 @@ class Rollback:
         findings = team.together(lambda: self._check(only))
         if unknown := [n for n in only or () if not any(n in f.asked for f in findings)]:
             raise SpecError(
-                f"snapshot `{record.name}` has no `{unknown[0]}`, but {record.contents}"
+                f"snapshot `{record.name}` has no `{unknown[0]}`, but {list_names(record.names)}"
             )
         names = saving.union(finding.names for finding in findings)
         self._refuse_if_any([finding.problems for finding in findings], names)
@@ -149,6 +149,8 @@ class Rollback:
         lines = [f"snapshot `{self._record.name}` was not restored, and nothing was changed:"]
         lines += [f"  {why}" for why in whys[:_SHOWN_PROBLEMS]]
         lines += [f"  and {len(whys) - _SHOWN_PROBLEMS} more"] * (len(whys) > _SHOWN_PROBLEMS)
+        if self._record.is_automatic:
+            lines.append("After a death, first run the cells that build these, on all ranks.")
         if others := [name for name in names if not any(name in own for own in problems)]:
             line = rollback_line(self._record.name, others, in_code=self._in_code)
             lines.append(f"To restore the rest: {line}")

@@ -25,10 +25,10 @@ from nbdist.engine.steering.boundaries import callers
 from nbdist.engine.steering.hold import Hold
 from nbdist.engine.training import counters
 from nbdist.engine.uplink import Uplink
-from nbdist.errors import is_library, is_plumbing
+from nbdist.errors import SpecError, is_library, is_plumbing
 from nbdist.spmd.where import synchronize_device
 from nbdist.wire import messages as m
-from nbdist.wire.catalog import UNNAMED, Report, check_name
+from nbdist.wire.catalog import AUTOMATIC, UNNAMED, Report, read_name
 from nbdist.wire.launch import RankSpec
 
 Only = str | Iterable[str] | None
@@ -49,7 +49,9 @@ class Service:
         counters.count_steps()
 
     def take(self, name: str | None, only: Only, in_code: bool = False) -> Report:
-        name, names = UNNAMED if name is None else check_name(name), parse_names(only)
+        name, names = UNNAMED if name is None else read_name(name), parse_names(only)
+        if name.startswith(AUTOMATIC):
+            raise SpecError(f"names that start with {AUTOMATIC} are for snapshots after a death")
         with self._scope(callers(sys._getframe())) as scope:
             team = self._team(f"nbdist.snapshot({name!r})")
             report = saving.take(team, self._writer, scope, name, names)
@@ -58,9 +60,7 @@ class Service:
         return report
 
     def roll_back(self, name: str | None, only: Only, in_code: bool = False) -> Report:
-        if name is not None and not isinstance(name, str):
-            check_name(name)
-        names = parse_names(only)
+        name, names = None if name is None else read_name(name), parse_names(only)
         with self._scope(callers(sys._getframe())) as scope:
             team = self._team(f"nbdist.rollback({name!r})")
             report = Rollback(team, scope, name, in_code).run(names, self._interrupts.deferred)
