@@ -205,7 +205,7 @@ class Rank:
             case m.Weigh():
                 return holdings.weigh(self._device)
             case TakeCensus():
-                return aside(census.take, self._variables, self._device, self._standstill)
+                return aside(census.take, self._holders, self._device, self._standstill)
             case ReadClock():
                 return time.time()
             case RecordsJob():
@@ -225,6 +225,9 @@ class Rank:
     def _variables(self) -> dict[str, Any]:
         hidden = self._shell.user_ns_hidden
         return {name: v for name, v in dict(self._shell.user_ns).items() if name not in hidden}
+
+    def _holders(self) -> dict[str, Any]:
+        return self._variables() | self._snapshots.held()
 
     def _identity(self) -> m.Identity:
         if self._device.type != "cuda":

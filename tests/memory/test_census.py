@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import io
 import types
 import weakref
 
@@ -92,6 +93,8 @@ class Saves(torch.autograd.Function):
         lambda x: x.numpy().copy()[::1000],
         lambda x: numpy.array([None, closure(x)], object),
         lambda x: x.numpy().tobytes(),
+        lambda x: x.untyped_storage(),
+        lambda x: io.BytesIO(x.numpy()),
         lambda x: [float(n) for n in range(4 * MIB // 32)],
         lambda x: x[: MIB // 3].clone().to_sparse(),
         lambda x: [(x * WEIGHT).sum()],

@@ -30,7 +30,9 @@ trainer = Trainer(); trainer.net = type(model)(torch.nn.Linear(1024, 1024))""")
     assert text.startswith("ranks 0-1") and "<table" in shown["data"]["text/html"]
     assert "`history` keeps 6 autograd graphs, 24 MiB; append `loss.item()`" in text
     assert "weights 8 MiB, gradients 8 MiB" in text
-    kernel.run("%%prun\ndel sharded, optimizer, history, trainer")
+    kernel.run("%%prun\ndel sharded, optimizer, history, trainer\nnbdist.snapshot()")
+    assert sum(named(kernel, rank).get("%nbdist snapshot", 0) for rank in (0, 1)) >= 4
+    kernel.run("%nbdist snapshots --drop-all")
 
 
 def test_it_sees_the_locals_of_a_job_that_waits_in_a_backward_pass_and_keeps_none(kernel):

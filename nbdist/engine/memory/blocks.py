@@ -31,6 +31,8 @@ def blocks(value: Any) -> Iterator[tuple[Block, int]]:
     """Each with the bytes of it that the value shows. A shard gives only what is on this rank."""
     if isinstance(value, torch.Tensor):
         yield from _of_tensor(value)
+    elif isinstance(value, torch.UntypedStorage):
+        yield from _of_storage(value)
     elif kinds.is_cupy_array(value):
         memory = value.data.mem
         yield Block(f"cuda:{memory.device_id}", memory.ptr, memory.size), value.nbytes
@@ -44,14 +46,17 @@ def _of_tensor(tensor: torch.Tensor) -> Iterator[tuple[Block, int]]:
     elif tensor.layout is not torch.strided:
         inner = [getattr(tensor.detach(), name)() for name in _SPARSE_PARTS.get(tensor.layout, ())]
     else:
-        storage = tensor.untyped_storage()
-        if (device := str(storage.device)) != "meta" and (size := storage.nbytes()):
-            shown = size if tensor.is_nested else tensor.nbytes
-            yield Block(device, storage.data_ptr(), size), shown
+        for block, size in _of_storage(tensor.untyped_storage()):
+            yield block, size if tensor.is_nested else tensor.nbytes
         return
     for part in inner:
         if isinstance(part, torch.Tensor):
             yield from _of_tensor(part)
+
+
+def _of_storage(storage: torch.UntypedStorage) -> Iterator[tuple[Block, int]]:
+    if (device := str(storage.device)) != "meta" and (size := storage.nbytes()):
+        yield Block(device, storage.data_ptr(), size), size
 
 
 def _of_ndarray(array: Any) -> Iterator[Block]:

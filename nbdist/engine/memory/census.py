@@ -159,7 +159,7 @@ def _stands_alone(root: _Root) -> bool:
 
 
 def _kind(value: Any) -> str:
-    with contextlib.suppress(RuntimeError):  # A nested tensor has no shape.
+    with contextlib.suppress(RuntimeError, AttributeError):  # Not every one has a shape.
         if is_a(Sort.ARRAY, value):
             dtype = str(value.dtype).removeprefix("torch.")
             return f"{type(value).__name__} {dtype} {tuple(value.shape)}"

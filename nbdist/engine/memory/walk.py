@@ -5,9 +5,11 @@ It runs none of the users' code, and remembers objects by their ids, so it keeps
 
 from __future__ import annotations
 
+import array
 import contextlib
 import enum
 import functools
+import io
 import sys
 import time
 from collections import Counter, defaultdict, deque
@@ -31,6 +33,7 @@ from nbdist.wire.codec import main_namespace
 from nbdist.wire.memory import HOST, Part
 
 _BUILT_IN = {str, bytes, bytearray, int, float, list, tuple, dict, set, frozenset, deque}
+_BUILT_IN |= {array.array, io.BytesIO, io.StringIO}
 # Their objects lead to the whole process, and to nothing that is the variable's own.
 _CLOSED_PACKAGES = {"nbdist", "IPython", "ipykernel", "ipyparallel", "logging", "asyncio", "zmq"}
 _OPEN_MODULES = ("nbdist.values.", "nbdist.spmd.")
@@ -56,7 +59,7 @@ def is_a(sort: Sort, value: object) -> bool:
 @functools.lru_cache(4096)
 def sort_of(kind: type) -> Sort:
     module = str(kind.__module__)
-    if issubclass(kind, (torch.Tensor, numpy.ndarray)) or any(
+    if issubclass(kind, (torch.Tensor, torch.UntypedStorage, numpy.ndarray)) or any(
         (c.__module__, c.__name__) == ("cupy", "ndarray") for c in kind.__mro__
     ):
         return Sort.ARRAY

@@ -46,6 +46,9 @@ class Memory:
         self._ask_keeper = ask_keeper
         self._mapped: dict[OpenPart, Block] = {}
 
+    def mapped(self) -> list[torch.Tensor]:
+        return [block.data for block in list(self._mapped.values())]
+
     def sync(self, catalog: Catalog | None = None) -> Catalog:
         """The newer of this one and the keeper's. Lets go of what that no longer lists."""
         current: Catalog = self._ask_keeper(SyncCatalog(catalog or Catalog()))

@@ -48,6 +48,10 @@ class Service:
         self._survey: rescue.Survey | None = None
         counters.count_steps()
 
+    def held(self) -> dict[str, list[Any]]:
+        """For the memory report, as if it were a variable."""
+        return {"%nbdist snapshot": self._memory.mapped()}
+
     def take(self, name: str | None, only: Only, in_code: bool = False) -> Report:
         name, names = UNNAMED if name is None else read_name(name), parse_names(only)
         if name.startswith(AUTOMATIC):
