@@ -48,7 +48,7 @@ if __name__ == "__main__":
         notebook.run(f"%%prun {'--gpus 1' if has_gpu else '--cpus 2'}{SETUP}")
         notebook.run("import nbdist\npool = nbdist.current_pool()")
         sizes = [(4096, 4096) if has_gpu else (256, 512), (64, 32)]
-        head = ["MLP under DDP", "step", "recorded, as a ratio", "after the window", "to report"]
+        head = ["MLP under DDP", "step", "in the window", "after the window", "to report"]
         print_table(head, [tracing(notebook, *size) for size in sizes])
         heaps = {
             "a million dicts, each with a number": "[{'a': n} for n in range(10**6)]",

@@ -38,6 +38,7 @@ def kernel(kernel):
         ("torch.ops.planted.work(0.1 + 0.5 * rank)", "The work is uneven: rank 1 spends"),
         ("for n in range(7): step(0.15 * ((n + rank) % 2))", "The ranks wait for one another .* take turns"),
         ("for _ in range(6):\n    step()\n    time.sleep(0.15)", r"ranks 0-1 spend .* outside torch \(cell line 4: `time.sleep"),
+        ("x = torch.ones(1)\nfor _ in range(6):\n    dist.recv(x, 0) if rank else (torch.ops.planted.work(0.1), dist.send(x, 1))\n    nbdist.pause_point()", "The work is uneven: rank 0 spends .* of each step"),
         ("x = torch.empty(1 << 23)\nfor _ in range(6): dist.all_reduce(x); step(0)", "The run is bound by communication"),
         ("f = torch.compile(lambda x: x + 1, backend='eager', dynamic=False)\nfor n in range(7): f(torch.ones(n + 2)); step(0)", "Recompilation: .* 4 times, last for `<lambda>`: tensor 'x' size mismatch"),
     ],
@@ -82,6 +83,11 @@ def test_a_cell_that_fails_still_shows_its_trace(kernel, flags, mistake, error):
     assert "Recorded steps 4 to 5" in cell.displayed
 
 
+def test_waiting_for_a_rank_that_failed_is_not_communication(kernel):
+    code = "dist.recv(torch.ones(1), 0) if rank else torch.ops.planted.work(1) or 1 / 0"
+    assert "the others wait for it" in kernel.run(f"%%prun --trace\n{code}", "RankError").displayed
+
+
 def test_background_cells_each_get_their_own(kernel):
     cells = [
         kernel.run(f"%%prun --background --trace\nfor _ in range({n}): step()") for n in (4, 5)
@@ -100,7 +106,7 @@ def test_another_profiler_is_refused_and_works_afterwards(kernel):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--trace /no/such/folder/t.json", "--trace .", "--trace --profile"]
+    "flags", ["--trace /no/such/folder/t.json", "--trace .", "--trace 5s", "--trace --profile"]
 )
 def test_wrong_flags_are_refused_before_the_cell_runs(kernel, flags):
     assert "ran" not in kernel.run(f"%%prun {flags}\nprint('ran')", "UsageError").stdout

@@ -98,8 +98,8 @@ class _Peers:
             parts += sorted((abs(end - own.end), start) for end, start in near)[:1]
         if parts:
             return min(parts)[1] if own.name == MESSAGE else max(start for _, start in parts)
-        # A message may have been sent long before. Nobody came to a collective, if we saw them.
+        # Nobody came, if we would have seen them. A message that was sent before takes no time.
         others = (trace for peer, trace in self._traces.items() if peer != rank)
         seen = any(own.start <= t.end or t.ending is not Ending.FULL for t in others)
         seen &= all(trace.start <= own.end for trace in self._traces.values())
-        return own.end if seen and own.name != MESSAGE else own.start
+        return own.end if seen else own.start

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import time
 
 from nbdist.engine import tasks
 from nbdist.errors import SpecError
-from nbdist.notebook.traces.report import Tracing
+from nbdist.notebook.traces.report import A_TIME, Tracing
 from nbdist.pool.device_pool import DevicePool
 from nbdist.values.durations import UNITS, to_seconds
 from nbdist.wire.traces import OF_JOB
 
 _SECONDS = 2.0
 _POLL_SECONDS = 0.05
-_TIME = re.compile(rf"[-+]?([\d.]+({'|'.join(UNITS)})?)+", re.IGNORECASE)
 
 
 def trace_job(pool: DevicePool, *words: str) -> None:
@@ -43,7 +41,7 @@ def trace_job(pool: DevicePool, *words: str) -> None:
 
 def read(words: tuple[str, ...]) -> tuple[float, str]:
     """The seconds and the file, in either order."""
-    times = [word for word in words if _TIME.fullmatch(word)]
+    times = [word for word in words if A_TIME.fullmatch(word)]
     files = [word for word in words if word not in times]
     if len(times) > 1 or len(files) > 1 or any(f[0] == "-" or f.lower() in UNITS for f in files):
         raise SpecError("trace takes a time and a file, as in: %nbdist trace 5s ranks.json.gz")

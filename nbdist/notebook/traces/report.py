@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import os
+import re
 import time
 import uuid
 from collections.abc import Collection, Mapping
@@ -14,21 +15,27 @@ from nbdist.errors import SpecError
 from nbdist.notebook import rich
 from nbdist.notebook.traces import timeline
 from nbdist.notebook.traces.breakdown import Lane, break_down
-from nbdist.notebook.traces.verdict import is_too_brief, verdict
+from nbdist.notebook.traces.verdict import verdict, worth_judging
 from nbdist.notebook.units import duration
 from nbdist.output.outlet import Outlet
 from nbdist.pool.control import Control
 from nbdist.supervisor.actions import Outcome
 from nbdist.values import tables
+from nbdist.values.durations import UNITS
 from nbdist.wire.traces import OF_JOB, Ending, RankTrace
 
 Lanes = Mapping[int, Lane]
+A_TIME = re.compile(rf"[-+]?\.?\d[\d.]*(({'|'.join(UNITS)})[\d.]*)*", re.IGNORECASE)
 
 
 class Tracing:
     """Made before the recording starts, so that a wrong path does not cost it."""
 
     def __init__(self, file: str, key: str = "") -> None:
+        if A_TIME.fullmatch(file):
+            raise SpecError(
+                f"--trace takes a file, not a time. --timeout {file} stops the cell after that long"
+            )
         self.key = key or uuid.uuid4().hex
         self._began = time.time()
         self._outlet = Outlet()
@@ -81,7 +88,7 @@ def render(
 ) -> list[dict[str, str]]:
     """The verdict over the table, and then the timeline."""
     lanes = break_down(traces)
-    if is_too_brief(lanes):
+    if not worth_judging(lanes):
         return [{"text/plain": " ".join(["The cell ran too briefly for a verdict.", *notes])}]
     said, rows = verdict(lanes), table(lanes)
     footer = " ".join([window(lanes, of_job=of_job), *notes])
@@ -113,8 +120,8 @@ def window(lanes: Lanes, *, of_job: bool) -> str:
         steps = f"steps {first} to {last}" if last > first else f"step {first}"
         return f"Recorded {steps} ({seconds})."
     endings = {lane.trace.ending for lane in lanes.values()}
-    if trace.age:
-        return f"Recorded {seconds}, from {duration(trace.age)} into the cell."
+    if age := max(lane.trace.age for lane in lanes.values()):
+        return f"Recorded {seconds}, from {duration(age)} into the cell."
     if endings == {Ending.FINISHED}:
         return f"Recorded the whole cell ({seconds})."
     return f"Recorded the first {seconds} of the cell."

@@ -32,6 +32,7 @@ _DOING = {
 
 
 def verdict(lanes: Lanes) -> str:
+    lanes = worth_judging(lanes)
     if found := sorted(_findings(lanes), reverse=True):
         return "\n".join(text for _, text in found[:2])
     if (share := _mean(lanes, Activity.IDLE)) >= _BETWEEN_OPERATORS:
@@ -43,8 +44,9 @@ def verdict(lanes: Lanes) -> str:
     return f"Nothing stands out: compute takes {compute:.0%} {_of_what(lanes)}."
 
 
-def is_too_brief(lanes: Lanes) -> bool:
-    return not any(lane.steps or lane.seconds > _TOO_SHORT_SECONDS for lane in lanes.values())
+def worth_judging(lanes: Lanes) -> Lanes:
+    """A rank that failed at once says nothing of where the time goes."""
+    return {r: lane for r, lane in lanes.items() if lane.steps or lane.seconds > _TOO_SHORT_SECONDS}
 
 
 def _findings(lanes: Lanes) -> Iterator[Finding]:
