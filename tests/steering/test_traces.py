@@ -5,8 +5,6 @@ import re
 
 import pytest
 
-from tests.steering.conftest import SETUP, Jobs
-
 TRAIN = """
 model = DDP(network())
 optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for _ in range(2)]
@@ -16,18 +14,6 @@ for number, _ in zip(steps(), slow):
     for optimizer in optimizers: optimizer.step()
 """
 IS_CLEAN = "not torch.autograd._profiler_enabled()"
-
-
-@pytest.fixture(scope="module")
-def kernel(kernel):
-    kernel.run(SETUP)
-    return kernel
-
-
-@pytest.fixture
-def jobs(kernel):
-    yield Jobs(kernel)
-    kernel.run("%nbdist interrupt")
 
 
 def step_milliseconds(shown):
