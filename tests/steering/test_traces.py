@@ -66,6 +66,12 @@ def test_a_job_that_ends_fails_or_profiles_itself_meanwhile(kernel, jobs, then, 
     assert kernel.ranks(IS_CLEAN) == [True, True]
 
 
+def test_a_job_that_has_only_just_been_submitted(kernel, jobs):
+    train = "def train(_):\n    while True: time.sleep(0.01); nbdist.pause_point()"
+    code = f"{train}\njob = pool.submit(train)\n%nbdist trace 50ms"
+    assert "of the job" in kernel.run(code).displayed
+
+
 def test_a_pause_is_no_part_of_a_traced_job(kernel, jobs):
     job = jobs.start(TRAIN, "--trace")
     assert "traced already" in kernel.run("%nbdist trace").stderr

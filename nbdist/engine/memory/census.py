@@ -27,6 +27,7 @@ from nbdist.wire.memory import HOST, Census, Holder, Part, in_units
 _SECONDS = 10.0  # Then it tells what it has found so far.
 _FEW_OBJECTS = 1 << 16  # A variable with fewer bytes of them, and no array, is left out.
 _MANY_ITEMS = 5000
+_COMPILERS = ("__compiled_fn", "__resume_at")  # Globals that torch.compile adds.
 _OUT_OF_HOST_MEMORY = "DefaultCPUAllocator"  # torch gives this error no type of its own.
 
 
@@ -108,6 +109,7 @@ def _inside(kept: object) -> list[Any]:
 
 def _roots(variables: Mapping[str, Any], frames: Sequence[FrameType]) -> list[_Root]:
     roots = [_Root(name, "", value) for name, value in variables.items() if type(name) is str]
+    roots = [root for root in roots if not root.name.startswith(_COMPILERS)]
     frames = [f for f in frames if not is_plumbing(f.f_code.co_filename)]
     for frame in sorted(frames, key=lambda frame: not stack.is_users(frame.f_code.co_filename)):
         found = local_variables(frame).items()

@@ -118,7 +118,7 @@ def _idle_share(lane: Lane) -> float:
 def _idling(lanes: Lanes) -> str:
     trace = max(lanes.values(), key=_idle_share).trace
     if not trace.on_gpu:
-        return f"{_spends(lanes, Activity.IDLE)}: in Python, another library, or asleep."
+        return f"{_spends(lanes, Activity.IDLE)}: in Python, another library or thread, or asleep."
     gpus = f"The GPU of {name_ranks(lanes)} idles"
     gpus = gpus if len(lanes) == 1 else f"The GPUs of {name_ranks(lanes)} idle"
     start = f"{gpus} for {_mean(lanes, Activity.IDLE):.0%} {_of_what(lanes)}"
