@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import TracebackType
@@ -34,6 +34,10 @@ from nbdist.wire.parcel import Package
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
 _BEHIND = (
     "this cell read the notebook's `{name}`, but the ranks have since {done} theirs. "
+    "%nbdist fetch {name} brings it here"
+)
+_USES = (
+    "the fetched code reads the notebook's `{name}`, but the ranks have since {done} theirs. "
     "%nbdist fetch {name} brings it here"
 )
 _SEEDED = (
@@ -215,7 +219,13 @@ class Names:
             with uninterrupted():
                 arrival.commit(token)
                 for rank, answer in answers.items():
-                    self._assigned[rank] |= answer.worked
+                    self._assigned[rank] |= answer.worked & senders.keys()
+
+    def notes_on(self, uses: Iterable[str]) -> list[str]:
+        """For the notebook's names that fetched code reads."""
+        with self._lock:
+            done = {name: self._ledger.done_since(name) for name in sorted(uses)}
+        return [_USES.format(name=name, done=done[name]) for name in done if done[name]]
 
     def compare(self, found: Mapping[int, list[Variable]]) -> dict[int, list[tuple[Variable, str]]]:
         """Adds to each of the ranks' variables how the notebook's compares."""

@@ -37,7 +37,9 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{self.prog}: {message}")
 
     def read(self, words: list[str]) -> argparse.Namespace:
-        options, extra = self.parse_known_args(words)
+        has_operands = any(not action.option_strings for action in self._actions)
+        parse = self.parse_known_intermixed_args if has_operands else self.parse_known_args
+        options, extra = parse(words)
         if extra and extra[0].startswith("-"):
             flag = extra[0].partition("=")[0]
             self.error(f"unknown flag {flag}. {suggestion(flag, self.flags)}")
@@ -97,6 +99,15 @@ def name(text: str) -> str:
     if not text.isidentifier() or keyword.iskeyword(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a variable")
     return text
+
+
+def fetched_names(text: str) -> list[str]:
+    if part := re.search(r"(\w+)[.\[]", text):
+        raise argparse.ArgumentTypeError(
+            f"it takes whole variables, as in %nbdist fetch {part[1]}, and takes a model out of "
+            "its wrappers. For a part, use %%prun --out"
+        )
+    return names(text)
 
 
 def names(text: str) -> list[str]:
@@ -163,7 +174,7 @@ def start_parser() -> Parser:
 
 def fetch_parser() -> Parser:
     parser = Parser("%nbdist fetch")
-    parser.add_argument("names", type=names, nargs="+", metavar="NAMES")
+    parser.add_argument("names", type=fetched_names, nargs="+", metavar="NAMES")
     parser.add_argument("--ranks")
     parser.add_argument("--timeout", type=seconds)
     parser.add_argument("--now", action="store_true")  # It always is.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import uuid
 from collections.abc import Callable, Sequence
@@ -43,6 +44,24 @@ class Fetcher:
     def fetch(self, names: Sequence[str]) -> None:
         if own := sorted(set(names) & set(INJECTED)):
             raise SpecError(f"`{own[0]}` is the ranks' own; pool.pull({own[0]!r}) gives its values")
+        notes, uses = self._fetch(names, only_equal=False)
+        # Code from the ranks runs in the notebook's namespace, which may lack what it reads.
+        extra: set[str] = set()
+        while missing := sorted(uses - self._dispatcher.namespace.keys() - extra):
+            extra.update(missing)
+            with contextlib.suppress(TransferError, SpecError):  # Then a NameError names it.
+                uses |= self._fetch(missing, only_equal=True)[1]
+        if came := sorted(extra & self._dispatcher.namespace.keys()):
+            notes.append(f"also fetched what its code uses: {', '.join(came)}")
+        notes += self._dispatcher.names.notes_on(uses)
+        if notes:
+            console = self._dispatcher.console(self._ranks)
+            for note in notes:
+                console.note(note)
+            console.close()
+
+    def _fetch(self, names: Sequence[str], *, only_equal: bool) -> tuple[list[str], set[str]]:
+        """Returns notes, and the names that the code in these values reads."""
         token = uuid.uuid4().hex
         answers = self._ask(self._ranks, names, token)
         is_sharded = any(s.peers - {r} for r in answers for s in answers[r].summaries.values())
@@ -52,6 +71,7 @@ class Fetcher:
         if obstacle := fetching.obstacle(summaries, names):
             raise TransferError(f"nothing was fetched: {obstacle}")
         senders = {name: fetching.senders(summaries, name, self._ranks) for name in names}
+        senders = {name: ranks for name, ranks in senders.items() if not (only_equal and ranks[1:])}
         answers = {rank: answers[rank] for rank in self._ranks}
         for name, ranks in senders.items():
             if not ranks:
@@ -61,11 +81,8 @@ class Fetcher:
         self._dispatcher.names.take_fetched(answers, senders, token, waiting.uninterrupted)
         notes = [self._note(name, ranks, summaries) for name, ranks in senders.items()]
         notes += [_IN_A_JOB] * any(answer.in_a_job for answer in answers.values())
-        if notes := list(filter(None, notes)):
-            console = self._dispatcher.console(self._ranks)
-            for note in notes:
-                console.note(note)
-            console.close()
+        uses = {used for name in senders for used in summaries[senders[name][0]][name].uses}
+        return list(filter(None, notes)), uses
 
     def _ask(self, ranks: Sequence[int], names: Sequence[str], token: str) -> dict[int, Answer]:
         return self._call(ranks, tasks.fetch, names, self._ranks, len(ranks) == self._size, token)

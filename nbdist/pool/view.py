@@ -211,8 +211,10 @@ class View:
         A model comes whole and without its wrappers, into the notebook's own if it has that model.
         A value that differs between the ranks comes as a `PerRank`.
         """
-        if not names:
-            raise SpecError('name what to fetch, as in pool.fetch("model")')
+        if not names or not all(isinstance(name, str) and "," not in name for name in names):
+            raise SpecError(
+                'fetch takes the names of variables, as in pool.fetch("model", "losses")'
+            )
         for name in names:
             _check_name(name)
         self._fetcher().fetch(list(dict.fromkeys(names)))
@@ -270,8 +272,7 @@ class View:
 
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
-        given = repr(name) if isinstance(name, str) else f"a {type(name).__name__}"
-        raise SpecError(f"{given} is not the name of a variable")
+        raise SpecError(f"{name!r} is not the name of a variable")
 
 
 def _check_function(value: object, name: str = "") -> None:

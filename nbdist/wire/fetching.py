@@ -13,7 +13,7 @@ from nbdist.wire import objects
 from nbdist.wire.objects import ATOMS, Form
 from nbdist.wire.offers import Path
 
-_PARTS = 50_000
+_PARTS, _ITEMS = 50_000, 2000  # A longer list is data, whose items are not followed one by one.
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Summary:
     layout: tuple[Any, ...] = ()  # The shapes of the sharded tensors, as they are gathered.
     peers: frozenset[int] = frozenset()  # The ranks that have the shards.
     problem: str = ""
+    uses: frozenset[str] = frozenset()  # The constants and definitions that its code reads.
 
 
 Summaries = dict[int, dict[str, Summary]]
@@ -118,6 +119,11 @@ def parts(
     return found
 
 
+def _is_by_parameter(contents: Any) -> bool:
+    """As an optimizer's groups and state are."""
+    return kinds.is_tensor(next(iter(contents)))
+
+
 def _inside(value: Any, form: Form) -> Iterable[tuple[Any, Any]]:
     if form is Form.OPAQUE and (kinds.is_module(value) or kinds.is_optimizer(value)):
         state = getattr(value, "__getstate__", lambda: vars(value))()
@@ -127,7 +133,9 @@ def _inside(value: Any, form: Form) -> Iterable[tuple[Any, Any]]:
         return enumerate(value)
     if form not in (Form.ITEMS, Form.KEYED, Form.CODE) or type(value) is set:
         return ()
-    if type(contents := objects.contents(value)) is list:
+    if len(contents := objects.contents(value)) > _ITEMS and not _is_by_parameter(contents):
+        return ()
+    if type(contents) is list:
         return enumerate(contents)
     keyed = [
         (key if type(key) in ATOMS else (index,), item)

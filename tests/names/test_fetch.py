@@ -34,6 +34,22 @@ def test_equal_values_come_as_themselves_and_others_per_rank(kernel):
     assert kernel.ranks("losses") == [[0, 7], [1, 7]]
 
 
+def test_a_model_that_a_pool_cell_defined_comes_with_what_its_code_uses(kernel):
+    kernel.run("SHIFT = 0")
+    kernel.run("""%%prun
+import torch.nn.functional as functional
+SCALE, SHIFT = 3, 1
+def scaled(x): return functional.relu(x) * SCALE + SHIFT
+class Theirs(nn.Identity):
+    def forward(self, x): return scaled(x)
+theirs = Theirs()""")
+    told = kernel.run("%nbdist fetch --timeout 60 theirs").text
+    assert "SCALE, Theirs, functional, scaled" in told and "%nbdist fetch SHIFT" in told
+    kernel.run("%nbdist fetch SHIFT --ranks 0 theirs\ntorch.save(theirs, 'theirs.pt')")
+    assert kernel.eval("theirs(torch.ones(1)).item()") == 4
+    assert kernel.ranks("type(theirs) is Theirs") == [True, True]
+
+
 def test_an_instance_with_slots_comes_back(kernel):
     kernel.run("class Slotted:\n    __slots__ = ('n',)")
     kernel.run("%%prun\nslotted = Slotted(); slotted.n = 1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from nbdist.wire.fetching import Answer, Part, Summary
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Path
 from nbdist.wire.outline import digest_of
-from nbdist.wire.survey import Hasher
+from nbdist.wire.survey import Hasher, survey
 
 
 class Sending:
@@ -58,15 +59,20 @@ class Sending:
     def _summary(self, name: str) -> Summary:
         value = self._values[name]
         found: dict[Gathering, None] = {}
+        classes: set[type] = set()
 
         def notice(part: Any) -> Any:
             if gathering := self._plain.gatherings.get(id(self._plain.real(part))):
                 found[gathering] = None
+            if issubclass(type(part), type) and part.__module__ == "__main__":
+                # A fingerprint has only the token of such a class, and not its code.
+                classes.add(part)
             return [] if kinds.is_tensor(part) or kinds.is_ndarray(part) else None
 
         try:
-            self._hash(value, notice)
-            digest = self._hash(value, self._judged)
+            (everything := self._hasher(notice)).digest(value)
+            digest = self._hasher(self._judged).digest(value)
+            code = survey(list(classes), self._namespace)
         except Exception as error:  # A value's own __reduce__ can raise anything.
             return Summary(problem=codec.why_unsendable(error, {name: value}, self._encoder))
         gatherings = self._gatherings[name] = list(found)
@@ -75,16 +81,26 @@ class Sending:
             digest_of([self._digest(tensor) for one in gatherings for tensor in one.local]),
             tuple(one.shape for one in gatherings),
             frozenset().union(*(one.peers for one in gatherings)),
+            uses=frozenset(
+                filter(self._is_light, everything.reads | code.reads | code.named_classes)
+            ),
         )
 
-    def _hash(self, value: Any, stand_in: Callable[[Any], Any]) -> bytes:
+    def _is_light(self, name: str) -> bool:
+        value = self._namespace.get(name, self)
+        is_code = issubclass(type(value), (type, FunctionType, ModuleType))
+        return name not in self._names.initial and (is_code or type(value) in objects.ATOMS)
+
+    def _hasher(self, stand_in: Callable[[Any], Any]) -> Hasher:
         def plainly(part: Any) -> Any:
+            if type(part) is dict or type(part) is list:
+                return None
             shown = self._plain.shown(part)
             if (other := stand_in(part)) is not None:
                 return other
             return None if shown is part else [shown]
 
-        return Hasher(self._namespace, plainly).digest(value)
+        return Hasher(self._namespace, plainly)
 
     def _judged(self, part: Any) -> Any:
         """What counts of an object when the ranks compare theirs."""
