@@ -30,6 +30,7 @@ from nbdist.wire import messages as m
 from nbdist.wire.fetching import Answer, Variable
 from nbdist.wire.offers import Introduction, Watch
 from nbdist.wire.parcel import Package
+from nbdist.wire.twins import without_collections
 
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
 _BEHIND = (
@@ -121,7 +122,10 @@ class Names:
                     self._trail.at_call()
             ledger.scatter([*push, *(given or ())], on=False)
             ledger.scatter(scatter, on=True)
-            plan = ledger.plan(ranks, usage, push=[*push, *scatter], given=given, is_look=is_look)
+            with without_collections():
+                plan = ledger.plan(
+                    ranks, usage, push=[*push, *scatter], given=given, is_look=is_look
+                )
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
             plan.notes += residents.take_notes()
             return self._planned(plan, ranks, deaths, usage.is_cell, is_look)
@@ -146,7 +150,9 @@ class Names:
         self, plan: Plan, ranks: Sequence[int], deaths: int, is_cell: bool, is_look: bool
     ) -> Planned:
         accounts, autoreload = list(self._ledger.accounts), self._autoreload()
-        wanted = self._surroundings.wanted(local=self._local and bool(ranks), is_cell=is_cell)
+        wanted = self._surroundings.wanted(
+            self._ledger.observer.epoch, self._local and bool(ranks), is_cell
+        )
         deliveries = {}
         for rank in ranks:
             changes = self._surroundings.send(rank, plan.stamp, wanted, only_path=is_look)
@@ -216,7 +222,7 @@ class Names:
         with self._lock:
             self._catch_up()
             arrival = Arrival(self._ledger, answers, senders)
-            with uninterrupted():
+            with uninterrupted(), without_collections():
                 arrival.commit(token)
                 for rank, answer in answers.items():
                     self._assigned[rank] |= answer.worked & senders.keys()

@@ -91,12 +91,15 @@ class Look:
     weights: frozenset[int]
     has_generator: bool
     has_gradient_hook: bool
+    _edited: tuple[int, int] = (-1, -1)  # The group's stamp, and the answer for it.
 
     def edited(self) -> int:
-        """When the notebook last changed one of its objects in place."""
-        nodes = self.group.nodes
-        own = set(self.own) if any(node.version > node.born for node in nodes) else ()
-        return max((n.version for n in nodes if n.version > n.born and n.number in own), default=-1)
+        """When the notebook last changed one of its objects in place, as of the last look."""
+        if self._edited[0] != self.group.stamp:
+            edits = {n.number: n.version for n in self.group.nodes if n.version > n.born}
+            own = (edits[number] for number in edits.keys() & self.own)
+            self._edited = self.group.stamp, max(own, default=-1)
+        return self._edited[1]
 
 
 @dataclass(eq=False)

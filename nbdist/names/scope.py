@@ -107,7 +107,8 @@ class Scope:
             can_hold = not self.names.isdisjoint(account.held)
             for name in (account.assigned.keys() - self.names) if can_hold else ():
                 look = look_for(self.observer.current(name), rank)
-                if look and look.group.kept:  # It is small enough to look at again.
+                was_written = look and look.root and look.root.version > look.group.stamp
+                if look and (look.group.kept or was_written):  # A large one is not hashed in vain.
                     look = look_for(self.observer.observe(name), rank)
                 since = max(account.assigned[name], account.seen.get(look.key, 0) if look else 0)
                 if look and look.edited() > since >= self.observer.bindings[name].bound:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections import defaultdict
@@ -39,8 +40,10 @@ class Following:
         self._first = first
         self._grad_mode = first.switches[switches.GRAD_MODE]
         self._sent: defaultdict[int, dict[int, Setting]] = defaultdict(lambda: {0: first})
+        # Nothing changes within an epoch, since no notebook code runs.
+        self.wanted = functools.lru_cache(maxsize=1)(self._read)
 
-    def wanted(self, *, local: bool, is_cell: bool) -> Setting:
+    def _read(self, epoch: int, local: bool, is_cell: bool) -> Setting:
         """A function may be called inside `torch.no_grad()`, so only a cell takes the grad mode."""
         now = switches.read()
         self._grad_mode = now[switches.GRAD_MODE] if is_cell else self._grad_mode

@@ -8,7 +8,7 @@ from typing import Any
 Path = tuple[Any, ...]  # The keys that lead to an object inside a value.
 
 # After a call, a rank looks for changes in this much of what the call reached.
-GLANCE_OBJECTS, GLANCE_BYTES = 256, 1 << 16
+GLANCE_OBJECTS, GLANCE_BYTES = 64, 1 << 16
 
 
 @dataclass(frozen=True)

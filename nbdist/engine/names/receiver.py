@@ -19,6 +19,7 @@ from nbdist.errors import TransferError
 from nbdist.wire import messages as m
 from nbdist.wire import switches
 from nbdist.wire.scopes import shown
+from nbdist.wire.twins import without_collections
 
 
 class Receiver:
@@ -54,7 +55,8 @@ class Receiver:
         finally:
             self._interrupts.end()  # The interrupt may have landed just before the first one.
             self._modules.notice_imports()
-        receipt = commit()
+        with without_collections():
+            receipt = commit()
         return replace(receipt, notes=(*notes, *receipt.notes))
 
     def _as_user_code(self, request: m.Deliver) -> tuple[list[str], Callable[[], m.Receipt]]:
