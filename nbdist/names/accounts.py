@@ -57,6 +57,7 @@ class Account:
     assigned: dict[str, int] = field(default_factory=dict)  # When the rank did.
     used: dict[str, int] = field(default_factory=dict)  # When a call last reached it.
     taken: dict[str, int] = field(default_factory=dict)  # The key of the offer that it last took.
+    arrays: dict[str, int] = field(default_factory=dict)  # Its number, if that was one object.
     inert: dict[str, bytes] = field(default_factory=dict)
     seen: dict[int, int] = field(default_factory=dict)  # The stamp of the last offer, by key.
     imports: set[str] = field(default_factory=set)
@@ -81,6 +82,20 @@ class Account:
     def has_changed(self, look: Look | None) -> bool:
         return bool(self.changed and look and not self.changed.isdisjoint(look.own))
 
+    def keeps(self, name: str, look: Look | None) -> bool:
+        """Whether it was offered this model, and went on with its own."""
+        is_offered = look is not None and bool(look.weights) and look.key in self.seen
+        return is_offered and look is not None and self.taken.get(name) != look.key
+
+    def holding(self, name: str) -> list[Link]:
+        """Its values may view the name's old array, which needs its last edits before it goes."""
+        number = self.arrays.get(name)
+        links = [*self.held.values(), self.since] if number else []
+        groups = (
+            g for link in links for g in link.groups if any(n.number == number for n in g.nodes)
+        )
+        return [Link(frozenset(groups))] if links else []
+
     def links(self, name: str, look: Look | None) -> list[Link]:
         """All that the rank's value of this name may hold, beside what the notebook's does."""
         links = [claim.link for claim in self.pending.values()]
@@ -103,6 +118,7 @@ class Account:
             if offer.name in receipt.taken:
                 self.settled[offer.name] = max(offer.stamp, self.settled.get(offer.name, 0))
                 self.taken[offer.name] = offer.key
+                self.arrays[offer.name] = offer.numbers[0] if len(offer.numbers) == 1 else 0
                 self.assigned.pop(offer.name, None)
                 self.inert.pop(offer.name, None)
 

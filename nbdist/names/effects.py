@@ -167,8 +167,8 @@ class _Reading:
             callee = (
                 _attribute(owner, name) if owner else next(iter(self._resolve(call.func)), None)
             )
-            if callee and not callee.inside and _is_users(callee.value):
-                self._follow(callee.value, owner, call, sure)
+            if callee and not callee.inside and (function := _users_function(callee.value)):
+                self._follow(function, owner, call, sure)
             elif owner is None or isinstance(owner.value, ModuleType):
                 self._function(name, call, sure and callee is not None)
             else:
@@ -323,6 +323,16 @@ def _is_users(value: Any) -> bool:
         return False
     module = str(value.__globals__.get("__name__"))
     return module == "__main__" or scopes.is_users_module(module)
+
+
+def _users_function(value: Any) -> Any:
+    """Also from under decorators such as `torch.no_grad()`. None if there is none."""
+    for _ in range(_DEPTH):
+        inner = inspect.getattr_static(value, "__wrapped__", None)
+        if inner is None:
+            break
+        value = inner
+    return value if _is_users(value) else None
 
 
 def _home_of(owner: Any, attribute: str) -> str:

@@ -241,7 +241,7 @@ class Ledger:
                 own = inert_digest(self.observer.last_seen(name))
                 if account.inert.get(name, "") not in (b"", own):
                     return "assigned"
-            elif account.has_changed(look_for(binding, rank)):
+            elif account.has_changed(look := look_for(binding, rank)) or account.keeps(name, look):
                 return "changed"
         return ""
 

@@ -61,6 +61,8 @@ class Scope:
         for rank, account in self.accounts.items():
             look = look_for(binding, rank)
             links.update(account.links(name, look))
+            if binding and binding.bound > account.settled.get(name, -1):
+                links.update(account.holding(name))
             assigned = account.assigned.get(name, -1)
             if (
                 binding

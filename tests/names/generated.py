@@ -68,7 +68,7 @@ KINDS = {
     "inner class": _keyed("class V:\n    class Train:\n        lr = 0", "V.Train.lr", ("V.Train()", "V.lr")),
     "function": _keyed("def V(): pass\nV.lr = 0", "V.lr"),
     "closure": Kind("V = V_make()", "V[0]()", ("V[1](N)",), before="def V_make():\n    n = 0\n    def put(new):\n        nonlocal n\n        n = new\n    return (lambda: n), put"),
-    "cached": Kind("V_k = 0\n@functools.lru_cache\ndef V(): return V_k", "V()", ("V_k = N; V.cache_clear()",)),
+    "cached": Kind("V_k = 0; V.cache_clear()", "V()", ("V_k = N; V.cache_clear()",), before="@functools.lru_cache\ndef V(): return V_k"),
     "array": Kind("V = np.zeros(3)", "V.tolist()", ("V[0] = N", "V[:] = N"), "V.fill(0)", ("torch.from_numpy(V)", "V.tolist()")),
     "tensor": Kind("V = torch.zeros(3)", "V.tolist()", ("V[0] = N", "V.data.fill_(N)"), "V.zero_()", ("V.detach()[:2]", "V.tolist()")),
     "loss weights": Kind("V = torch.ones(2)", "V.tolist()", ("V[0] = N",), "V.fill_(1)", ("torch.nn.CrossEntropyLoss(weight=V)", "V.weight.tolist()")),
@@ -278,6 +278,7 @@ def compare(kernel, seed, tally):
     finally:
         sys.path.pop()
     story, noted, wrong, needless = f"seed {seed}", False, False, False
+    stale = []  # Ways that an ordinary cell made of an old value, and was told so.
     for cell, plain in zip(notebook.cells, expected, strict=True):
         story += f"\n----\n{cell.text()}"
         try:
@@ -290,7 +291,12 @@ def compare(kernel, seed, tally):
         )
         if told:
             story += f"\n>>> {output.stderr}"
-        if _values(output.stdout) != plain and not told:
+            stale += re.findall(rf"^({notebook.name}_w\d+) =", cell.text())
+        if (
+            _values(output.stdout) != plain
+            and not told
+            and not any(way in cell.source for way in stale)
+        ):
             story, wrong = f"{story}\n>>> {_values(output.stdout)}, not {plain}", True
             break
         if noted and "%nbdist fetch" in cell.source:  # It has chosen the ranks' side.

@@ -8,10 +8,10 @@ from tests.names import generated
 def test_generated_notebooks_read_as_one_kernel_would(kernel):
     tally = generated.Tally()
     generated.prepare(kernel)
-    for seed in range(30):
+    for seed in (*range(25), 175, 310, 870, 1340, 1539, 1568, 1954):
         generated.compare(kernel, seed, tally)
     assert not tally.silently_wrong and not tally.needless_notes
-    assert tally.noted.total() <= 2
+    assert tally.noted.total() <= 8  # The later seeds were chosen for being hard.
 
 
 def test_a_thread_that_runs_between_two_pool_cells(kernel):
@@ -39,13 +39,16 @@ threading.Thread(target=later).start()""")
     ],
 )
 def test_an_ordinary_cell_is_told_that_the_ranks_model_has_moved_on(kernel, work):
-    kernel.run("net = torch.nn.Linear(1, 1)\ndef evaluate(): return net(torch.ones(1))")
+    kernel.run("net = torch.nn.Linear(1, 1)")
+    kernel.run("@torch.no_grad()\ndef evaluate(): return net(torch.ones(1))")
     kernel.run("%%prun --push net\nnet(torch.ones(1));")
     assert not kernel.run("evaluate()").stderr
     kernel.run(f"%%prun\n{work}")
     for cell in ("evaluate()", "torch.save(net.state_dict(), 'net.pt')"):
         assert kernel.run(cell).stderr.count("%nbdist fetch net") == 1
     assert not kernel.run("net = torch.nn.Linear(1, 1)\nevaluate()").stderr
+    assert "--push net" in kernel.run("%%prun\nnet;").text
+    assert "%nbdist fetch net" in kernel.run("evaluate()").stderr
 
 
 def test_an_edit_that_misses_what_the_ranks_assigned_is_told_to_its_holders(kernel):

@@ -263,12 +263,15 @@ class Delivery:
             own = (self._copies.add_own(part, name) for part in names.disputes.own_parts(name))
             names.disputes.twins.update(dict.fromkeys(own, Why.OLD_COPY))
         added = self._add_twins()
+        strays = list(self._strays())
+        alive = [merge.twin.get() for merge in self._merges]  # A view may outlive the name.
         for offer in self._taken:
             if offer.is_lent:
                 names.lend(offer.name, self._values[offer.name], self._request.stamp)
             else:
                 names.bind(offer, self._values[offer.name])
         restored = self._apply()
+        names.disputes.strays.update(strays)
         for twin, digest in added:
             self._copies.settle(twin, digest)
         for twin in restored:
@@ -279,7 +282,7 @@ class Delivery:
             if offer.name and offer.name not in taken and offer.name not in self._kept:
                 self._check_reach(offer)
         sent = {item.number for item in self._new} | {n for o in self._offers for n in o.numbers}
-        del added, self._values, self._changes, self._new, self._merges
+        del added, alive, self._values, self._changes, self._new, self._merges
         self._copies.table.sweep(surely=bool(self._kept))
         return m.Receipt(
             frozenset(taken),
@@ -287,6 +290,19 @@ class Delivery:
             dropped=self._copies.take_dropped() | (sent - self._twins.keys()),
             restored=frozenset({n for twin in restored for n in twin.numbers()} | self._replaced),
         )
+
+    def _strays(self) -> Iterator[tuple[Twin, str]]:
+        """In one kernel, these changes would have gone to what the rank has since assigned."""
+        for offer in self._taken:
+            if offer.bound <= self._origin(offer.name).stamp and offer not in self._pushed:
+                yield from ((twin, offer.name) for twin in self._copies.of(offer.numbers[:1]))
+        changes = {merge.change.number: merge for merge in self._merges}
+        for name, origin in self._names.origins.items() if changes else ():
+            later = [changes[n] for n in changes.keys() & origin.numbers] if origin.own else []
+            later = [merge for merge in later if merge.change.version > origin.stamp]
+            if later and name in self._namespace:
+                inside = set(self._copies.among(reach([self._namespace[name]], SEARCH)))
+                yield from ((merge.twin, name) for merge in later if merge.twin not in inside)
 
     def _add_twins(self) -> list[tuple[Twin, bytes]]:
         name_of: dict[int, str] = {}
@@ -337,6 +353,7 @@ class Delivery:
         disputes, restored = self._names.disputes, []
         for merge in self._merges:
             twin, change = merge.twin, merge.change
+            disputes.strays.pop(twin, None)
             if change.version > twin.version:
                 disputes.twins.update(dict.fromkeys(twin.former, Why.OLD_COPY))
             if not merging.apply(self._copies, merge):

@@ -8,13 +8,13 @@ from typing import Any
 from nbdist.engine.names.copies import Copies, Twin
 from nbdist.engine.names.holding import used_by
 from nbdist.values import kinds
-from nbdist.wire import scopes
+from nbdist.wire import fetching, scopes
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Watch
 from nbdist.wire.twins import reach
 
-_SEARCH, _NEARBY = 200_000, 200
+_SEARCH = 200_000
 _KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
 _WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
 THE_JOBS = (
@@ -38,6 +38,10 @@ class Why(enum.Enum):
         "kept the ranks' own `{name}`, though the notebook may have assigned it again since, to "
         "the value that it had." + _WAYS_OUT
     )
+    STRAY = (
+        "`{holder}` holds the notebook's `{name}`, which was changed after the ranks assigned "
+        "their own. Make `{holder}` again, or accept it with --push {name}"
+    )
     OLD_COPY = (
         "`{holder}` holds an older copy of `{name}`, which has not followed the notebook's "
         "changes. Make `{holder}` again on the ranks"
@@ -48,6 +52,7 @@ class Disputes:
     def __init__(self, namespace: Namespace, copies: Copies) -> None:
         self.names: dict[str, Why] = {}
         self.twins: dict[Twin, Why] = {}
+        self.strays: dict[Twin, str] = {}  # Changed by a name that the rank had assigned.
         self.told: frozenset[str] = frozenset()  # The names that the running call reads.
         self._made_from: dict[str, set[str]] = {}  # The kept names that its call was reading.
         self._namespace = namespace
@@ -55,7 +60,8 @@ class Disputes:
 
     def __bool__(self) -> bool:
         self.twins = {twin: why for twin, why in self.twins.items() if twin.get() is not None}
-        return bool(self.names or self.twins)
+        self.strays = {twin: name for twin, name in self.strays.items() if twin.get() is not None}
+        return bool(self.names or self.twins or self.strays)
 
     def assigned(self, name: str) -> None:
         """The rank's new value settles a dispute, unless it may be made of the old one."""
@@ -66,10 +72,14 @@ class Disputes:
             self._made_from[name] = sources
 
     def own_parts(self, name: str) -> list[Any]:
-        """The mutable objects near the surface of its value that the rank made."""
-        copies, inside = self._copies, reach([self._namespace.get(name)], _NEARBY)
-        own = (part for key, part in inside.items() if key not in copies.table.by_id)
-        return [part for part in own if copies.outliner.form(part) is not Form.VALUE]
+        """The objects in its value that the rank made. A library's may be shared by all."""
+        form, twins = self._copies.outliner.form, self._copies.table.by_id
+        return [
+            part
+            for path, part in fetching.parts(self._namespace.get(name), form).items()
+            if id(part) not in twins and "__class__" not in path
+            if not path or form(part) is not Form.OPAQUE
+        ]
 
     def notes(self, watch: Watch) -> list[str]:
         if not (self or watch.outdated):
@@ -89,10 +99,13 @@ class Disputes:
             for source, parts in outdated.items():
                 if not parts.isdisjoint(inside):
                     found.setdefault(source, _say(Why.REPLACED, source, name))
-            held = set(self._copies.among(inside)) if self.twins else ()
+            held = set(self._copies.among(inside)) if self.twins or self.strays else ()
             for twin, why in self.twins.items():
                 if twin in held or (inside.skipped and twin.name == name):
                     found.setdefault(twin.name, _say(why, twin.name, name))
+            for twin, source in self.strays.items():
+                if twin in held and source != name:
+                    found.setdefault(source, _say(Why.STRAY, source, name))
             used = used_by(inside.values(), self._namespace)
             words |= used.words
             more = set(used.reads)
@@ -109,7 +122,11 @@ def _say(why: Why, name: str, holder: str) -> str:
         shown = scopes.shown(name)
         return f"kept the ranks' own `{shown}`: both sides changed it. Assign it in a %%prun cell"
     text = why.value.format(name=name, holder=scopes.shown(holder))
-    return text if holder == name or why is Why.OLD_COPY else f"{text} (`{holder}` holds it)"
+    return (
+        text
+        if holder == name or why in (Why.OLD_COPY, Why.STRAY)
+        else f"{text} (`{holder}` holds it)"
+    )
 
 
 def left_behind(replaced: set[str], namespace: Namespace, new: Namespace) -> list[str]:

@@ -17,7 +17,6 @@ from nbdist.engine.names.holding import held_by
 from nbdist.wire import identity, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.codec import Namespace
-from nbdist.wire.objects import GONE
 from nbdist.wire.offers import Fetched, Inside, NamesReport, Offer, Watch
 from nbdist.wire.outline import inert_digest
 
@@ -56,6 +55,7 @@ class RankNames:
         self._job: m.Run | None = None  # The running call that is not a look.
         self._lent: dict[str, tuple[int, Any]] = {}  # With the stamp of the look that it is for.
         self._owes_search = False  # To a new notebook, which may miss the running job's report.
+        self._in_modules: set[str] = set()  # The modules' variables that the notebook has set.
         self._unreported: set[str] = set()  # What it had assigned when it was last set aside.
         self._place = {name: namespace[name] for name in _PLACE if name in namespace}
         self._holders: set[str] = set()  # Copies that the rank may have put its own things in.
@@ -81,8 +81,9 @@ class RankNames:
         self._unreported.discard(offer.name)
         if not offer.key:  # Nothing keeps it up, so the call's report counts it as assigned.
             self._marks.pop(offer.name, None)
-        elif ":" not in offer.name:
+        else:
             self._marks[offer.name] = identity.mark(value)
+        self._in_modules.update([offer.name] * (":" in offer.name))
 
     def confirm(self, fetched: Sequence[Fetched]) -> None:
         fetched = [one for one in fetched if one.token == self.fetched.token]
@@ -153,7 +154,7 @@ class RankNames:
 
     def change_notebook(self) -> m.Run | None:
         """From any thread. Returns the running job."""
-        self.disputes.names, self.disputes.twins = {}, {}
+        self.disputes.names, self.disputes.twins, self.disputes.strays = {}, {}, {}
         self._holders = self._holders | set(self.origins)
         self._owes_search = True
         return self._job
@@ -163,7 +164,7 @@ class RankNames:
         assigned = self._collect_assigned(stamp, sure)
         if not self.in_a_job:
             assigned, self._unreported, self._job = assigned | self._unreported, set(), None
-        digests = {name: inert_digest(self.namespace.get(name, GONE)) for name in assigned}
+        digests = {name: inert_digest(scopes.look_up(name, self.namespace)) for name in assigned}
         reached = watch.names & self.origins.keys()
         changed = self._glance(reached, watch) if reached else set()
         holders = frozenset(filter(self._may_hold, assigned | reached))
@@ -193,6 +194,7 @@ class RankNames:
 
     def _collect_assigned(self, stamp: int, sure: Iterable[str]) -> frozenset[str]:
         current, marks = dict(self.namespace), self._marks
+        current.update({name: scopes.look_up(name, current) for name in self._in_modules})
         assigned = {n for n, v in current.items() if not identity.is_marked(v, marks.get(n))}
         assigned.update(marks.keys() - current.keys(), sure)
         unbound: list[Twin] = []
@@ -248,7 +250,9 @@ class RankNames:
         return origin.own or any(map(self.copies.is_work, self.copies.of(origin.numbers)))
 
     def mark_lost(self, names: Iterable[str], stamp: int) -> None:
-        self.origins.update({name: Origin(stamp, own=True, lost=True) for name in names})
+        self.origins.update(
+            {name: Origin(stamp, own=True, lost=True) for name in names if ":" not in name}
+        )
 
     def why_missing(self, name: str) -> str:
         origin = self.origins.get(name)
