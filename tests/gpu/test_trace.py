@@ -1,17 +1,47 @@
 """`--trace` on a GPU. Other work on the card would change the verdicts."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.gpu.sharing import sharing_a_gpu
 from tests.kernel import Kernel
-from tests.tracing.on_a_gpu import CASES, SETUP
 
 pytestmark = pytest.mark.gpu
+
+SETUP = """%%prun
+import os, time, torch, torch.distributed as dist
+from torch.utils.data import DataLoader
+def build(layers, width):
+    global model, optimizer
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers))).to(device)
+    if world_size > 1: model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+def step(rows):
+    optimizer.zero_grad()
+    loss = model(torch.ones(rows, next(model.parameters()).shape[1], device=device)).mean()
+    loss.backward()
+    optimizer.step()
+    return loss
+def read(batch): time.sleep(0.1 * rank); return batch
+"""
+# Each has its ranks, its cell, and what the verdict must say.
+CASES = {
+    "healthy": (1, "build(4, 4096)\nfor _ in range(8): step(8192)", "^Nothing stands out"),
+    "python": (1, "build(8, 8)\nfor _ in range(8): step(2)", "^The GPU of rank 0 idles .* behind Python"),
+    "item": (
+        1,
+        "build(2, 4096)\nfor _ in range(8):\n    step(8192).item()\n    time.sleep(0.03)",
+        r"behind `\.item\(\)` \(cell line 4\), .* once a step",
+    ),
+    "loader": (
+        2,
+        "build(2, 256)\nfor _ in DataLoader(range(8), collate_fn=read): step(8).item()",
+        r"^rank 1 spends \d+% of each step loading data \(cell line 3\), and the others wait",
+    ),
+    "communication": (2, "build(2, 8192)\nfor _ in range(8): step(1)", "^The run is bound by communication"),
+}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +51,6 @@ def kernels(tmp_path_factory):
     for count in (1, 2):
         folder = tmp_path_factory.mktemp("trace")
         made[count] = Kernel(folder, sharing_a_gpu(folder))
-        made[count].start(f"import sys\nsys.path.append({str(Path(__file__).parents[2])!r})")
         made[count].start(f"%nbdist start --gpus {'0,' * count} --backend nccl")
     for kernel in made.values():
         kernel.run(SETUP)
@@ -33,9 +62,6 @@ def kernels(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_a_planted_cause_gets_its_verdict(kernels, name):
     count, code, verdict = CASES[name]
-    if folder := os.environ.get("NBDIST_RECORD_TRACES"):
-        path = f"f'{Path(folder).absolute()}/{name}-{{rank}}.json.gz'"
-        kernels[count].ranks(f"from tests.tracing.on_a_gpu import record_to\nrecord_to({path})")
     cell = kernels[count].run(f"%%prun --trace trace.json\n{code}")
     print(cell.text)
     assert re.search(verdict, cell.displayed) and not cell.stderr
