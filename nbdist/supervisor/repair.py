@@ -59,6 +59,7 @@ class Repair:
         self._apart = False  # The ranks have left the groups of `_layout`, and not all are back.
         self._ruined: set[int] = set()
         self._replaced: set[int] = set()  # Since the last rescue.
+        self._has_told_way_back = False
         self._named: set[int] = set()  # Stalled ranks that the user has been told of.
         self._failure = ""  # Why the last repair failed.
 
@@ -209,7 +210,7 @@ class Repair:
     def advance(self) -> None:
         state = self._state
         if state.health is Health.DAMAGED:
-            self._began, self._attempts = state.now, 0
+            self._began, self._attempts, self._has_told_way_back = state.now, 0, False
             self._errors = _ERRORS - 1 if self._failure else 0  # A call is waiting for a retry.
             state.health, state.why = Health.REPAIRING, ""
             state.wake_at(state.now + _PULSE_SECONDS)
@@ -293,7 +294,7 @@ class Repair:
 
     def _show_way_back(self, text: str) -> None:
         """In the error that tells of the death, if that is yet to come."""
-        state, self._replaced = self._state, set()
+        state, self._replaced, self._has_told_way_back = self._state, set(), bool(text)
         if state.unreported or any(call.deaths and not call.released for call in state.calls):
             state.way_back = text
         elif text:
@@ -331,7 +332,8 @@ class Repair:
     def _report(self, answers: Mapping[int, m.Settled]) -> None:
         state = self._state
         notes = [note for rank in sorted(answers) for note in answers[rank].notes]
-        notes += diverged({rank: answer.checksums for rank, answer in answers.items()})
+        if not self._has_told_way_back:  # That covers replicas that differ.
+            notes += diverged({rank: answer.checksums for rank, answer in answers.items()})
         if spoiled := accumulation.spoiled(answers.values()):
             notes += map(accumulation.describe_dropped, sorted(spoiled))
             for rank in state.living():

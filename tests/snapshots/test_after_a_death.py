@@ -50,9 +50,10 @@ def test_survivors_that_are_a_step_apart_are_saved_and_others_are_not(kernel, tr
     training.train(1)
     training.on_ranks("model(torch.ones(8, 8)).sum().backward()\nif rank == 1: optimizer.step()")
     ahead = training.mark(buffers=False)[1]
-    (line,) = lines_in(training.kill(2))
+    said = training.on_ranks("die(2)", "RankDiedError").text
+    assert "resync" not in said
     training.build()
-    kernel.run(line)
+    kernel.run(*lines_in(said))
     assert training.mark(buffers=False) == [ahead] * RANKS
 
     training.on_ranks("model.module[0].weight.data += rank")

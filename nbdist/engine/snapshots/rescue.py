@@ -90,7 +90,10 @@ def choose(holdings: Mapping[int, Holding]) -> tuple[list[int], list[str]]:
     alike = saving.equal(digests)
     compared = {name for name in saving.union(digests) if not alike or name in replicated}
     if differing := sorted(compared.difference(alike)):
-        raise SpecError(f"{list_names(differing[:1])} differs between the survivors")
+        raise SpecError(
+            f"{list_names(differing[:1])} differs between the survivors, who keep their own; "
+            "nbdist.resync copies one's to the other ranks"
+        )
     return kept, alike
 
 
