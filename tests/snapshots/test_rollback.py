@@ -134,6 +134,21 @@ def test_a_repeated_snapshot_is_of_the_tensors_that_are_there_now(kernel, traini
     assert kernel.ranks("int(a[0]), int(b[0])") == [(7, rank + 10) for rank in range(RANKS)]
 
 
+def test_a_snapshot_keeps_no_live_tensor_alive(kernel, training):
+    code = """
+import gc, weakref
+gc.disable()
+net = network(); adam = torch.optim.Adam(net.parameters())
+nbdist.snapshot(); nbdist.snapshot(); nbdist.rollback()
+weight = weakref.ref(net[0].weight)
+del net, adam
+freed = weight() is None
+gc.enable()
+freed"""
+    training.build()  # torch's first optimizer is kept by the frames of its imports.
+    assert kernel.ranks(code) == [True] * RANKS
+
+
 def test_the_magics_act_between_two_steps_of_a_job(kernel, training):
     training.build()
     kernel.run(

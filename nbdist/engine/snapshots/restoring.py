@@ -241,12 +241,13 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _clear_gradients(parameters: list[torch.Tensor], had_gradients: bool) -> None:
-    """They belong to the steps that were undone. A CUDA graph may point to those it had then."""
-    for parameter in parameters:
-        if parameter.is_leaf and parameter.grad is not None:
-            parameter.grad.detach().zero_()  # A held job gets this tensor back in any case.
-            if not had_gradients:
-                parameter.grad = None
+    """They belong to the steps that were undone."""
+    held = [(p, p.grad) for p in parameters if p.is_leaf and p.grad is not None]
+    stay = bool(held) and (had_gradients or _graphs_exist())
+    for parameter, gradient in held:
+        gradient.detach().zero_()  # A held job gets this tensor back in any case.
+        if not stay:
+            parameter.grad = None
 
 
 def _set_optimizer(optimizer: Any, saved: SavedOptimizer) -> None:
