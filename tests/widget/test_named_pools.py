@@ -10,7 +10,7 @@ JOB = """%%prun --background
 import os, time, torch, nbdist
 from tqdm import tqdm
 model = torch.nn.Linear(1, 1, bias=False)
-for step in tqdm(range(8), disable=bool(rank)):
+for step in tqdm(range(8), disable=bool(rank), mininterval=0):
     while step == 4 and not os.path.exists("go"): time.sleep(0.01)
     model.weight.data.fill_(step)
     nbdist.log(loss=1 / (step + 1))
