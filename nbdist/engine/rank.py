@@ -264,6 +264,7 @@ class Rank:
             traffic=traffic,
             operations=() if before in (None, traffic) else self._groups.operations("nccl"),
             names=report,
+            changed=self._hold.changed if request.is_look else m.Changed(),
             after_destroy=process_group.script.has_destroyed(traffic, failed=bool(done.failure)),
             profile=profiling.take(),
         )

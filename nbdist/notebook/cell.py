@@ -59,6 +59,7 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
         timeout=options.timeout,
         unchanged=session.nothing_ran_since_last_cell(),
         now=options.now,
+        background=options.background,
     )
     reduction = options.reduce if callable(op) else op
     title = f"cell In[{shell.displayhook.prompt_count}]"

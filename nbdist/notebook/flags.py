@@ -43,6 +43,8 @@ class Parser(argparse.ArgumentParser):
         if extra and extra[0].startswith("-"):
             flag = extra[0].partition("=")[0]
             self.error(f"unknown flag {flag}. {suggestion(flag, self.flags)}")
+        if extra and f"--{extra[0]}" in self.flags:
+            self.error(f"unexpected {extra[0]!r}. Did you mean --{extra[0]}?")
         if extra and extra[0].lower() in UNITS:
             self.error(f"unexpected {extra[0]!r}. Write a time without a space, as in 5m.")
         if extra:
@@ -221,4 +223,5 @@ def is_for_profiler(line: str) -> bool:
     """Whether a `%%prun` line has something, and nothing that is ours or a typo of ours."""
     words = plain_dashes(line).partition(" #")[0].split()
     ours = (word.startswith("--") or f"-{word.partition('=')[0]}" in CELL.flags for word in words)
-    return bool(words) and not words[0].startswith("#") and not any(ours)
+    is_bare_flag = len(words) == 1 and f"--{words[0]}" in CELL.flags
+    return bool(words) and not (words[0].startswith("#") or is_bare_flag or any(ours))

@@ -20,8 +20,10 @@ def greeting(pool: DevicePool, *, is_news: bool) -> str:
     if attachment is None or not is_news:
         return what
     if attachment.is_new:
-        return f"{what}\nIt outlives this kernel. {lifetime(pool)}"
+        return f"{what}\nIt outlives this kernel: {lifetime(pool)}"
     lines = [f"Attached to {what}", *map(_news, attachment.inherited)]
+    if pool._control.is_paused:
+        lines.append("The job is paused, so cells run as with --now until %nbdist resume.")
     return "\n".join(lines + ["%nbdist watch shows the output."] * bool(attachment.inherited))
 
 
@@ -29,7 +31,7 @@ def lifetime(pool: DevicePool) -> str:
     name, idle = shlex.quote(pool.name or ""), pool._request.idle_seconds
     ends = f"after {in_words(idle)} with no kernel and no job" if idle < math.inf else ""
     return (
-        f"%nbdist attach {name} comes back to it. It ends {ends + ', or ' if ends else 'only '}"
+        f"%nbdist attach {name} comes back to it.\nIt ends {ends + ', or ' if ends else 'only '}"
         "with %nbdist stop."
     )
 
@@ -41,7 +43,8 @@ def _news(left: Inherited) -> str:
         age = in_words(max(0, time.time() - left.purpose.began))
         return f"{title}, from {age} ago, {state}" + f"; its result will be in `{out}`" * bool(out)
     if job.exception():
-        return f"{title} failed"
+        was_stopped = isinstance(job.exception(), KeyboardInterrupt)
+        return f"{title} {'was stopped' if was_stopped else 'failed'}"
     return f"{title} has finished" + (f"; its result is in `{out}`" * bool(out))
 
 

@@ -36,7 +36,7 @@ class Safekeeping:
         if self._models:
             print(f"It holds {self._models}. A %%prun cell runs as written, and may build afresh.")
         way = f"%nbdist rollback {self._name}"
-        if is_busy and not self._control.is_paused:
+        if is_busy:
             print(f"When the job ends, its training state is saved for {way}.")
         elif self._job.exception() is None and self._job.result():
             print(f"The training state is saved: {way} brings it back.")

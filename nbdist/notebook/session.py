@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -107,6 +108,9 @@ class Session:
         return self.last_pool
 
     def stop(self) -> None:
+        if (left := self.last_pool) and left._has_left:
+            way = f"%nbdist stop {shlex.quote(left.name or '')} ends it"
+            print(f"nbdist: this kernel has left the pool, which goes on; {way}", file=sys.stderr)
         if pool := current_pool():
             if snapshots := self._snapshots():
                 print(f"nbdist: the pool's snapshots end with it: {snapshots}", file=sys.stderr)

@@ -80,6 +80,7 @@ class Dispatcher:
         keeps_failure: bool = False,
         solo: bool = False,
         now: bool = False,
+        background: bool = False,
         reads: Iterable[str] = (),
     ) -> Call:
         """A call of `function(*args, **kwargs)`, where a PerRank gives each rank its own item.
@@ -106,7 +107,9 @@ class Dispatcher:
                 ),
                 packages,
             )
-        return self.plan(runs, usage, console, given=given, timeout=timeout, now=now)
+        return self.plan(
+            runs, usage, console, given=given, timeout=timeout, now=now, background=background
+        )
 
     def _own_arguments(
         self, rank: int, own: dict[int | str, PerRank[Any]], usage: Usage
@@ -135,12 +138,13 @@ class Dispatcher:
         timeout: float | None = None,
         unchanged: bool = False,
         now: bool = False,
+        background: bool = False,
     ) -> Call:
         """Work out what the ranks need first. `unchanged` vouches that no notebook code has run."""
         if self._cluster.broken:
             raise NbdistError(self._cluster.broken)
         ranks = [rank for rank in runs if rank != ANY_RANK]
-        now = self.would_look(now)
+        now = self.would_look(now, background=background)
         with _showing_progress(console):
             plan = self.names.plan(
                 ranks,
@@ -178,9 +182,9 @@ class Dispatcher:
         """Take over ranks that hold another notebook's names. It does not wait for a job."""
         self.names.adopt(self.control.introductions())
 
-    def would_look(self, now: bool) -> bool:
-        """With no job, `now` means nothing. While one is paused, every call is a look."""
-        return bool(self._jobs) and (now or self.control.is_paused)
+    def would_look(self, now: bool, *, background: bool = False) -> bool:
+        """With no job, `now` means nothing. While one is paused, all but another job are looks."""
+        return bool(self._jobs) and (now or (self.control.is_paused and not background))
 
     def pause(self, call: Call | None, paused: bool) -> None:
         """Returns when the job stands at a step boundary, or is free to leave it."""
@@ -251,10 +255,10 @@ class Dispatcher:
             self.stop([call], Cause.UNWANTED)
             raise
 
-    def take_over(self, job: Job, call: Call, finish: Finish) -> Job:
+    def take_over(self, job: Job, call: Call, finish: Finish, *, tells: bool) -> Job:
         """For a call that an earlier kernel started."""
         self._count_as_job(call)
-        return self._follow(job, call, finish, lambda: None, tells=True)
+        return self._follow(job, call, finish, lambda: None, tells=tells)
 
     def _follow(
         self, job: Job, call: Call, finish: Finish, after: Callable[[], None], *, tells: bool

@@ -6,7 +6,7 @@ import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 
 from nbdist.cluster.members import Member
@@ -109,7 +109,7 @@ class PoolRequest:
         """Whether the pool that was started from `running` is also what this asks for."""
         if self == running:
             return True
-        if self.with_devices(None, None) != running.with_devices(None, None):
+        if self.differences(running):
             return False
         on_hosts = {member.host: member.spec.devices for member in members}
         if not self.is_remote:
@@ -118,6 +118,12 @@ class PoolRequest:
             self._share(host) in (running._share(host), Share.of(devices))
             for host, devices in on_hosts.items()
         )
+
+    def differences(self, other: PoolRequest) -> list[str]:
+        """The options that are not the same, apart from the devices."""
+        ours, theirs = self.with_devices(None, None), other.with_devices(None, None)
+        compared = (option.name for option in fields(self) if option.compare)
+        return [name for name in compared if getattr(ours, name) != getattr(theirs, name)]
 
     def _share(self, host: int) -> Share:
         count = split_host(self.hosts[host])[1] if self.hosts else None

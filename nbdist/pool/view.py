@@ -84,9 +84,11 @@ class View:
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
         """Like `run`, but return a `Job` at once."""
-        return self._dispatcher.submit(self._with_local_rank(fn, args, kwargs))
+        return self._dispatcher.submit(self._with_local_rank(fn, args, kwargs, background=True))
 
-    def _with_local_rank(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _with_local_rank(
+        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, background: bool = False
+    ) -> Call:
         _check_function(fn)
         call = self._dispatcher.function_call(
             self._ranks,
@@ -97,6 +99,7 @@ class View:
             passes_local_rank=True,
             solo=self._solo,
             now=self._now,
+            background=background,
         )
         return replace(call, purpose=Purpose(f"{getattr(fn, '__name__', type(fn).__name__)}()"))
 
@@ -250,7 +253,7 @@ class View:
         self._call(tasks.nothing)
 
     def _submit(self, function: Callable[..., Any], *args: Any, finish: Finish) -> Job:
-        call = self._dispatcher.function_call(self._ranks, function, args)
+        call = self._dispatcher.function_call(self._ranks, function, args, background=True)
         return self._dispatcher.submit(call, finish)
 
     def _watch(self) -> Any:

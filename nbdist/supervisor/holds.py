@@ -13,7 +13,7 @@ from collections.abc import Collection
 from nbdist.devices.selection import name_ranks
 from nbdist.supervisor import actions as do
 from nbdist.supervisor import deadlock
-from nbdist.supervisor.state import CallState, Gathering, Health, Phase, State, Status
+from nbdist.supervisor.state import CallState, Damage, Gathering, Health, Phase, State, Status
 from nbdist.wire import messages as m
 
 _CATCH_UP_SECONDS = 2.0  # Ranks that share no collective may be thousands of steps apart.
@@ -151,6 +151,16 @@ class Holds:
             alike.setdefault(held[rank].steps, []).append(rank)
         places = "; ".join(f"{name_ranks(ranks)} after {steps}" for steps, ranks in alike.items())
         return f"the ranks have taken different numbers of steps: {places}" * (len(alike) > 1)
+
+    def damage_of(self, look: CallState) -> Damage:
+        """A change that it made on some ranks only would go unseen, and the job would train on."""
+        job, changes = self._state.aside, [done.changed for done in look.results.values()]
+        if job is None or job.order.solo:
+            return Damage.NONE
+        if any(changed.hooks for changed in changes):
+            return Damage.MODELS
+        is_partial = look.order.noun == "cell" and not set(job.ranks) <= set(look.ranks)
+        return Damage.REPLICAS if is_partial or any(c.state for c in changes) else Damage.NONE
 
     def may_go_on(self) -> bool:
         state, job = self._state, self._state.aside

@@ -143,6 +143,8 @@ class Machine:
         ahead = [c for c in state.calls if c.busy and not c.order.any_rank]
         if call.order.now:
             self._stops.start_clock(call)  # No boundary may ever come.
+        elif state.aside is not None and state.aside.paused:
+            state.do(do.Say(call.id, "queued behind a paused job; %nbdist resume lets it go on"))
         elif ahead and not call.order.any_rank:
             text = (
                 "queued behind work that is still running; %nbdist interrupt stops it, and a cell "
@@ -300,6 +302,8 @@ class Machine:
                 state.harm(Damage.GROUPS)
             elif not (call.order.any_rank or failure.between_steps):
                 state.harm(Damage.MODELS if failure.in_a_pass else Damage.REPLICAS)
+        if damage := self._holds.damage_of(call):
+            state.harm(damage)
         if state.damage is Damage.GROUPS or state.health not in (Health.READY, Health.DAMAGED):
             return
         ended = {r: Snapshot(d.traffic, d.operations) for r, d in call.results.items()}

@@ -333,7 +333,8 @@ class Repair:
         state = self._state
         notes = [note for rank in sorted(answers) for note in answers[rank].notes]
         if not self._has_told_way_back:  # That covers replicas that differ.
-            notes += diverged({rank: answer.checksums for rank, answer in answers.items()})
+            sums = {rank: answer.checksums for rank, answer in answers.items()}
+            notes += diverged(sums, by_look=state.aside is not None)
         if spoiled := accumulation.spoiled(answers.values()):
             notes += map(accumulation.describe_dropped, sorted(spoiled))
             for rank in state.living():

@@ -32,6 +32,7 @@ def causes(call: Outcome) -> dict[int, Failure]:
         rank: done.failure
         for rank, done in call.results.items()
         if done.failure and rank not in call.freed
+        if not (call.deaths and done.failure.interrupted)
         if not (call.interrupted and (done.failure.interrupted or done.failure.kind == "BdbQuit"))
     }
     own = {rank: failure for rank, failure in failures.items() if not failure.from_peer}

@@ -50,12 +50,21 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Changed:
+    """What a look has done to a job's models."""
+
+    state: bool = False  # Weights, a learning rate or a schedule.
+    hooks: bool = False  # DDP has lost its own.
+
+
+@dataclass(frozen=True)
 class Done:
     traffic: Traffic
     value: Parcel | None = None
     value_type: str = ""
     failure: Failure | None = None
     names: NamesReport = field(default_factory=NamesReport)
+    changed: Changed = Changed()
     profile: bytes = b""
     after_destroy: bool = False  # A script believes that it has ended the process group.
     operations: tuple[Operation, ...] = ()  # Its last collectives, on NCCL only.

@@ -112,6 +112,25 @@ def test_restart_and_run_all_does_not_cost_the_trained_model(attach, folder):
     second.run("%nbdist snapshots --drop-all")
 
 
+def test_the_rules_for_names_hold_with_a_new_notebook(attach):
+    define = """
+import torch
+class Net(torch.nn.Linear): pass
+own, rate = Net(1, 1), {}
+own.weight.data.zero_()
+"""
+    first = attach()
+    first.run(define.format(1))
+    first.run("%%prun\nown.weight.data += rate")
+    first.kill()
+    second = attach()
+    second.run(define.format(5))
+    assert second.ranks("own.weight.item(), rate, isinstance(own, Net)") == [(1, 5, True)] * 2
+    second.run("%nbdist fetch own")
+    assert second.eval("own.weight.item()") == 1
+    second.run("%%prun\ndel own")
+
+
 def test_faults_with_nobody_attached_are_repaired_and_told(attach, folder):
     kernel = attach()
     kernel.run("%%prun\nimport torch.distributed as dist\nkept = rank + 5")

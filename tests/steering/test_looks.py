@@ -78,6 +78,34 @@ for _ in steps():
     jobs.finish()
 
 
+def test_a_change_on_some_ranks_only_is_told(jobs):
+    jobs.start(LOOP)
+    for flags, code in [
+        ("--ranks 1", "model.module[0].weight.data += 1"),
+        ("", "if rank: optimizer.param_groups[0]['lr'] = 0.05"),
+    ]:
+        said = jobs.kernel.run(f"%%prun --now {flags}\n{code}").text
+        assert "did not do the same on rank 1" in said
+        assert "differ" not in jobs.kernel.run(f"%%prun --now\n{said.strip().split(': ')[-1]}").text
+    jobs.finish()
+
+
+def test_a_helper_that_rebinds_a_name_of_the_jobs_is_told(jobs):
+    jobs.start(f"def helper():\n    global lr\n    lr = 7\n{LOOP}")
+    assert "keeps its own `lr`" in jobs.kernel.run("%%prun --now\nhelper()").text
+    jobs.finish()
+
+
+def test_another_job_queues_behind_a_paused_one(jobs):
+    jobs.start(LOOP)
+    jobs.kernel.run("%nbdist pause")
+    cell = jobs.kernel.run("%%prun --background\ndone = 'second'")
+    jobs.kernel.until(lambda: "behind a paused job" in cell.text)
+    jobs.kernel.run("%nbdist resume")
+    jobs.finish()
+    assert jobs.kernel.ranks("done") == ["second"] * 2
+
+
 def test_a_boundary_breaks_no_graph(kernel):
     code = """
 weight = nn.Parameter(torch.ones(2))

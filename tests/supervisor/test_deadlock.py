@@ -70,5 +70,5 @@ def test_only_groups_that_all_surviving_members_made_are_rebuilt():
 
 def test_diverged_replicas_are_mended_from_the_majority():
     odd, same = (Checksums({"m": b"", "opt": own}) for own in (b"odd", b"same"))
-    (note,) = diverged({0: {"m": odd}, 1: {"m": same}, 2: {"m": same}})
+    (note,) = diverged({0: {"m": odd}, 1: {"m": same}, 2: {"m": same}}, by_look=False)
     assert "of `opt` now differ" in note and note.endswith("nbdist.resync(m, opt, src=1)")

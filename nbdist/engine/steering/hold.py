@@ -13,6 +13,7 @@ from types import FrameType
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.steering import frames
 from nbdist.engine.steering.boundaries import Boundaries, callers
+from nbdist.engine.steering.changes import Changes
 from nbdist.engine.steering.frames import Scope
 from nbdist.engine.steering.rates import Rates
 from nbdist.engine.steering.scope import LookScope
@@ -38,6 +39,7 @@ class Hold:
         """`at_rest` sets the running call aside, and gives its traffic."""
         self.boundaries = Boundaries(self._hold)
         self.was_stopped = False  # The running call was interrupted at a boundary.
+        self.changed = m.Changed()  # By the last look.
         self._namespace = namespace
         self._interrupts = interrupts
         self._send = send
@@ -56,6 +58,7 @@ class Hold:
     @contextlib.contextmanager
     def running(self, request: m.Run) -> Iterator[None]:
         """Around each call, which is either a job or a look at one."""
+        self.changed = m.Changed()
         if request.is_look:
             with self._looking(request):
                 yield
@@ -125,8 +128,10 @@ class Hold:
         if self._side_effects is None:
             self._side_effects = SideEffects(named, list(variables.values()))
         del theirs, variables
+        changes = Changes(named)
         with self._rates.watched(named):
             yield
+        self.changed = m.Changed(changes.of_state(), changes.of_hooks())
         if changed := self._side_effects.take_changed_buffers():
             more = f" and {len(changed) - 1} more buffers" * (len(changed) > 1)
             self._tell(

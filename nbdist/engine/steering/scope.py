@@ -76,7 +76,7 @@ class LookScope:
                 if not is_jobs:
                     self._made[name] = identity.mark(namespace.get(name))
                 elif asked is not None and name not in asked.declared:
-                    refused += [name] * (name in asked.assigned)
+                    refused += [name] * (name in asked.assigned or name not in asked.mentioned)
                     _bind(namespace, name, before.get(name, _GONE))
                 elif name in homes and name in namespace:
                     homes[name][name] = namespace[name]

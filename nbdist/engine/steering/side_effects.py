@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from nbdist.engine import seeding
 from nbdist.engine.adapters.patching import around
-from nbdist.engine.training import passes, state, wrappers
+from nbdist.engine.training import cuts, passes, state, wrappers
 from nbdist.engine.training.state import Kind, Named
 from nbdist.spmd.where import get_device
 
@@ -51,6 +51,8 @@ class SideEffects:
             if accelerate := sys.modules.get("accelerate.state"):
                 shared = accelerate.GradientState._shared_state
                 stack.callback(shared.update, dict(shared))
+            for scaler in named.of(Kind.SCALER):
+                _enter(stack, cuts.own_records(scaler.value))
             _enter(stack, self._gradients(named))
             stack.callback(self._restore_statistics)
             for module in modules:

@@ -6,8 +6,10 @@ private attributes of torch's GradScaler and DataLoader. Tried with torch 2.13.
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
@@ -32,6 +34,15 @@ def clear_after(error: BaseException, variables: dict[str, Any]) -> None:
 
 def _records(scaler: Any) -> dict[int, Any]:
     return getattr(scaler, "_per_optimizer_states", {})
+
+
+@contextlib.contextmanager
+def own_records(scaler: Any) -> Iterator[None]:
+    """What is unscaled meanwhile does not count as done for the step that comes after."""
+    saved = {key: dict(record) for key, record in _records(scaler).items()}
+    yield
+    _records(scaler).clear()
+    _records(scaler).update(saved)
 
 
 class _Unscaled:

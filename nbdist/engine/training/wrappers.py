@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.engine.groups import c10d
 from nbdist.engine.training import passes
+
+# DDP hooks each weight's gradient accumulator, and `.to()` gives a weight a new one. Such a model
+# would go on without averaging its gradients.
+unhooked: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def accumulators(ddp: Any) -> dict[int, Any]:
+    with torch.inference_mode(False), torch.enable_grad():
+        trained = (p for p in ddp.parameters() if p.requires_grad and p.is_leaf)
+        return {id(p): torch.autograd.graph.get_gradient_edge(p).node for p in trained}
 
 
 def classes() -> tuple[type, ...]:
@@ -88,9 +99,10 @@ def _reset_ddp(model: Any) -> None:
     """Also makes the reducer use the model's current group."""
     if not hasattr(model, "reducer") or not c10d.members(model.process_group):
         return
-    if model.static_graph:
+    if model.static_graph or model in unhooked:
         _renew_reducer(model)
-    else:
+        unhooked.discard(model)
+    if not model.static_graph:
         _rearrange_buckets(model)
     model.require_forward_param_sync = True
     # The reducer has forgotten any earlier forward pass. Its backward must fail, not go unaveraged.

@@ -41,6 +41,7 @@ class Inherited:
 
     job: Job
     purpose: Purpose
+    was_reported: bool  # An earlier kernel has had its outcome.
     binds: bool  # Its result goes to the name that `--out` gave.
 
 
@@ -77,10 +78,13 @@ class Attachment:
                 startup.wait(ask())
             except HungUp:
                 raise HungUp(self.cluster.broken) from None
+            if self._has_history:
+                self.dispatcher.adopt()
             for note in filter(None, (notice, *self.notes) if self.is_new else ()):
                 console.note(note)
         for call, left in zip(self._calls, self.inherited, strict=True):
-            self.dispatcher.take_over(left.job, call, functools.partial(self._finish, call, left))
+            finish = functools.partial(self._finish, call, left)
+            self.dispatcher.take_over(left.job, call, finish, tells=not left.was_reported)
             if call.outcome.done():
                 futures.wait([left.job])
         self._calls.clear()
@@ -108,10 +112,8 @@ class Attachment:
         cluster, self.request, self.notes = self.cluster, welcome.request, welcome.notes
         cluster.folder, cluster.is_local = welcome.folder, welcome.is_local
         cluster.client_info = welcome.client_info
-        # An earlier kernel may have moved the ranks anywhere.
-        first = welcome.first._replace(cwd=None, path=())
-        names = Names(welcome.size, first, local=welcome.is_local)
-        names.deaths, names._ledger.observer.stamp = welcome.deaths, welcome.stamp
+        names = Names(welcome.size, welcome.setting, local=welcome.is_local)
+        names.deaths, self._has_history = welcome.deaths, bool(welcome.last_call)
         self._supervisor = RemoteSupervisor(cluster, self._channel, names.rank_lost)
         self.dispatcher = Dispatcher(cluster, self._supervisor, names, last_call=welcome.last_call)
         self._channel.handlers = {**self._channel.handlers, **self._supervisor.handlers}
@@ -136,7 +138,7 @@ class Attachment:
         binds = bool(purpose.out) and not (was_reported and purpose.out in names.namespace)
         self._supervisor.hold(call)
         self._calls.append(call)
-        self.inherited.append(Inherited(job, purpose, binds))
+        self.inherited.append(Inherited(job, purpose, was_reported, binds))
 
     def _finish(self, call: Call, left: Inherited, values: PerRank[Any]) -> Any:
         names, out, op = self.dispatcher.names, left.purpose.out, left.purpose.reduce

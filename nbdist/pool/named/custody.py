@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.errors import TransferError
+from nbdist.names.surroundings import setting_now
 from nbdist.output.record import Record
 from nbdist.output.transcript import Transcript
 from nbdist.pool.named.channel import Channel, HungUp
@@ -56,7 +57,10 @@ class Custody:
 
     def __init__(self, cluster: Cluster, log: Log, *, sees_whole_group: bool) -> None:
         self.supervisor = Supervisor(cluster, self._on_death, sees_whole_group=sees_whole_group)
-        self.last_call = self.stamp = 0
+        self.last_call = self._stamp = 0
+        self._folders: dict[int, str | None] = dict.fromkeys(
+            range(len(cluster.members)), setting_now().cwd
+        )
         self._cluster = cluster
         self._log = log
         self._kernel: Channel | None = None
@@ -64,6 +68,12 @@ class Custody:
         self._kept: dict[int, _Kept] = {}
         self._transcripts: WeakValueDictionary[str, Transcript] = WeakValueDictionary()
         self._assigned: defaultdict[int, set[str]] = defaultdict(set)
+
+    @property
+    def cwd(self) -> str | None:
+        """The ranks' working folder, if they agree."""
+        folders = set(self._folders.values())
+        return folders.pop() if len(folders) == 1 else None
 
     @property
     def open(self) -> list[Call]:
@@ -135,17 +145,23 @@ class Custody:
             loop.soon(self.mirror)
             return True
 
+        def delivered(rank: int, receipt: m.Receipt) -> None:
+            if (move := moves[rank]) and move.cwd:
+                self._folders[rank] = move.cwd
+            kept.send("delivered", rank, receipt)
+
         def ran(rank: int, done: m.Done) -> None:
             self._assigned[rank] |= done.names.assigned
             kept.send("ran", rank, done)
 
         assert self._kernel is not None
-        self.last_call, self.stamp = max(self.last_call, order.id), max(self.stamp, order.stamp)
+        self.last_call, self._stamp = max(self.last_call, order.id), max(self._stamp, order.stamp)
+        moves = {rank: d.surroundings for rank, (d, _) in parts["deliveries"].items()}
         call = Call(
             order,
             console=self._transcript(key, record, parts["purpose"]),
             names=frozenset(),
-            on_receipt=lambda rank, receipt: kept.send("delivered", rank, receipt),
+            on_receipt=delivered,
             on_done=ran,
             may_start=began,
             on_end=lambda: self._ended(kept),
@@ -186,7 +202,8 @@ class Custody:
     def _on_death(self, rank: int) -> m.MarkLost:
         if self._kernel:
             loop.soon(self._kernel.tell, "rank_lost", rank)
-        return m.MarkLost(frozenset(self._assigned.pop(rank, ())), self.stamp)
+        self._folders[rank] = setting_now().cwd
+        return m.MarkLost(frozenset(self._assigned.pop(rank, ())), self._stamp)
 
     def _prompted(self, kept: _Kept, rank: int, prompt: m.Prompt) -> None:
         if kept.kernel is self._kernel:

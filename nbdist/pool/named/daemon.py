@@ -156,9 +156,8 @@ class Daemon:
                 cluster.folder,
                 cluster.is_local,
                 cluster.client_info,
-                self._first,
+                self._first._replace(cwd=custody.cwd, path=()),
                 custody.last_call,
-                custody.stamp,
                 custody.supervisor.machine.state.deaths,
                 tuple(self._notes),
             )
@@ -178,10 +177,11 @@ class Daemon:
             return
         if not wanted.is_met_by(self._request, members := self._cluster.members):
             name, kind = shlex.quote(self._entry.name), "GPU" if members[0].device.is_gpu else "CPU"
+            other = "".join(f", and another --{flag}" for flag in wanted.differences(self._request))
             raise SpecError(
-                f"pool {self._entry.name!r} is running with {len(members)} {kind} ranks, and is "
-                f"not what was asked for. Use it as it is with %nbdist attach {name}, or choose "
-                f"another name, or end it and lose its variables with: !nbdist stop {name}"
+                f"pool {self._entry.name!r} is running with {len(members)} {kind} ranks{other}, "
+                f"and is not what was asked for. Use it as it is with %nbdist attach {name}, or "
+                f"choose another name, or end it and lose its variables with %nbdist stop {name}"
             )
 
     def _seat(self, channel: Channel, holder: Holder) -> None:

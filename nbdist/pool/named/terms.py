@@ -52,8 +52,7 @@ class Welcome:
     folder: str
     is_local: bool
     client_info: dict[str, Any]
-    first: Setting  # What the ranks started with.
+    setting: Setting  # What the ranks started with, but for their folder and path.
     last_call: int
-    stamp: int
     deaths: int
     notes: tuple[str, ...]
