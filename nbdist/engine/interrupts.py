@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import itertools
 import signal
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Iterator
+from types import FrameType
+
+from nbdist.errors import is_library, is_plumbing
+
+_IMPORT_SECONDS = 10
+_ASK_AGAIN_SECONDS = 0.05
 
 
 class Interrupts:
@@ -14,6 +25,7 @@ class Interrupts:
         self._allowed = self._is_ending = False
         self._running = 0
         self._interrupted = 0
+        self._waits_until = 0.0  # For an import to end.
 
     def install(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)
@@ -36,7 +48,7 @@ class Interrupts:
 
     def begin(self, stamp: int) -> None:
         self.install()  # Libraries such as Lightning leave their own handler behind.
-        self._running = stamp
+        self._running, self._waits_until = stamp, 0.0
         self._allowed = True
         if self.is_requested(stamp):
             raise KeyboardInterrupt
@@ -59,6 +71,24 @@ class Interrupts:
             self._on_signal()
 
     def _on_signal(self, *_: object) -> None:
-        if self._allowed:
-            self.pending = False
-            raise KeyboardInterrupt
+        if not self._allowed:
+            return
+        self.pending = False
+        if _is_importing_a_library(sys._getframe(1)):
+            self._waits_until = self._waits_until or time.monotonic() + _IMPORT_SECONDS
+            if time.monotonic() < self._waits_until:
+                _thread.start_new_thread(self._ask_again, (self._running,))  # It takes no lock.
+                return
+        raise KeyboardInterrupt
+
+    def _ask_again(self, stamp: int) -> None:
+        time.sleep(_ASK_AGAIN_SECONDS)
+        if self._running == stamp:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _is_importing_a_library(frame: FrameType) -> bool:
+    """A package that is cut short, such as torch's compiler, can never be imported again."""
+    files = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
+    others = itertools.takewhile(lambda f: is_library(f) or is_plumbing(f), files)
+    return "<frozen importlib._bootstrap>" in others

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -49,6 +50,8 @@ def main(
     if len(host.folder or "") < 70:  # Its sockets' paths must stay short.
         multiprocessing.current_process()._config["tempdir"] = host.folder  # type: ignore[attr-defined]
     workers.send_definitions_by_value()
+    # A loader's worker that collected an old process group would crash, as it lacks its threads.
+    os.register_at_fork(after_in_child=gc.freeze)
 
     def on_ready(engine: Engine) -> None:
         rank = Rank(engine, spec, device, address, events, logs)

@@ -74,10 +74,10 @@ def prun_magic(
             return profiler(flags.plain_dashes(line), cell)
         words = flags.split_line(line, session.shell)
         if not words and session.last_pool is None:
-            print(
-                "nbdist: no pool yet, so this is IPython's profiler; --gpus N starts one",
-                file=sys.stderr,
-            )
+            from nbdist.notebook.greeting import way_to_named_pools
+
+            text = "nbdist: no pool yet, so this is IPython's profiler; --gpus N starts one"
+            print(". ".join(filter(None, [text, way_to_named_pools()])), file=sys.stderr)
             return profiler("", cell)
         return run_on_pool(session, defaults, words, cell, first_line=2)
 

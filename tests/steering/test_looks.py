@@ -96,6 +96,55 @@ def test_a_helper_that_rebinds_a_name_of_the_jobs_is_told(jobs):
     jobs.finish()
 
 
+def test_an_edit_after_a_forward_pass_reaches_a_sharded_model(jobs):
+    jobs.start("""
+from torch.distributed.fsdp import fully_shard
+model, x = fully_shard(network()), torch.ones(2, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+for _ in steps(): model(x).sum().backward(); optimizer.step()
+""")
+    jobs.look("with torch.no_grad(): model(x); model[0].bias.fill_(7)")
+    assert jobs.look("model[0].bias.full_tensor().tolist()") == [[7] * 8] * 2
+    jobs.finish()
+
+
+def test_helpers_read_the_jobs_locals_and_a_name_with_two_meanings_is_told(jobs):
+    jobs.start(f"net = 'old'\n{IN_A_FUNCTION}")
+    jobs.look("def counted(): return count\ndef which(): return net")
+    assert agree(jobs.look("counted()"))
+    cell = jobs.kernel.run("%%prun --now\nwhich()")
+    assert "'old'" in cell.text and "read the global one" in cell.text
+    jobs.finish()
+
+
+def test_a_name_that_the_job_uses_later_is_the_jobs(jobs):
+    jobs.start("""
+import contextlib
+with contextlib.redirect_stderr(None):
+    for _ in steps():
+        nbdist.pause_point()
+        if "armed" in globals(): tally = 0
+""")
+    jobs.look("tally, armed = 0, True")
+    said = jobs.kernel.run("%%prun --now\nimport sys\ntally = 9\nsys.stderr.write('seen');").text
+    assert "keeps its own `tally`" in said and "seen" in said
+    jobs.finish()
+
+
+def test_a_stop_waits_for_a_librarys_import(kernel):
+    (library := kernel.folder / "site-packages").mkdir()
+    (library / "slow.py").write_text(
+        "import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, [2])\nprint('importing')\n"
+        "while not signal.sigpending(): pass\nsignal.pthread_sigmask(signal.SIG_UNBLOCK, [2])"
+    )
+    path = f"import sys; sys.path.append({str(library)!r})"
+    cell = kernel.start(f"%%prun --ranks 0\n{path}\nimport slow\ntime.sleep(600)")
+    kernel.until(lambda: "importing" in cell.text)
+    kernel.interrupt()
+    kernel.finish(cell, "KeyboardInterrupt")
+    assert kernel.ranks("'slow' in sys.modules", "--ranks 0") == [True], cell.text
+
+
 def test_another_job_queues_behind_a_paused_one(jobs):
     jobs.start(LOOP)
     jobs.kernel.run("%nbdist pause")

@@ -37,6 +37,7 @@ LOOKS = {
     "model(torch.randn(8, 4, device=device))": None,
     "model(x).sum().backward()": None,
     "scaler.scale(model(x).sum()).backward(); scaler.unscale_(optimizer)": None,
+    "if kind != 'DDP': model.set_requires_gradient_sync(False); model(x).sum().backward()": None,
     "if kind == 'DDP': rank or model.double().float()": None,
     "next(iter(loader)); own.random(); random.random(); numpy.random.seed(1)": None,
     "torch.set_grad_enabled(False); torch.set_autocast_enabled(device.type, True); number = 0": None,
@@ -50,7 +51,7 @@ LOOKS = {
 def test_fifty_looks_leave_no_trace(jobs, kind):
     jobs.kernel.run(f"%%prun\n{RUN}")
     jobs.start(f"run({kind!r}, steps())", "--out looked")
-    chosen = random.Random(kind).choices(list(LOOKS), [6] * 6 + [1] * 4, k=50 - len(LOOKS))
+    chosen = random.Random(kind).choices(list(LOOKS), [6] * 7 + [1] * 4, k=50 - len(LOOKS))
     for code in [*LOOKS, *chosen]:
         jobs.kernel.run(f"%%prun --now\n{code};", LOOKS[code])
     jobs.finish()

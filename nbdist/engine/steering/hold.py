@@ -6,6 +6,7 @@ the job's loop -> a boundary -> Hold: Held goes up -> looks, repairs ... -> GoOn
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -48,6 +49,8 @@ class Hold:
         self._scope = LookScope(namespace, self._tell)
         self._rates = Rates(self._tell)
         self._number = 0
+        self._used: set[str] = set()  # The names in the held job's own code.
+        self._streams = sys.stdout, sys.stderr  # As the job found them.
         self._holding = False
         self._locals: dict[FrameType, Scope] = {}
         self._side_effects: SideEffects | None = None
@@ -65,6 +68,7 @@ class Hold:
             return
         self.was_stopped = False
         self._scope.new_job()
+        self._streams = sys.stdout, sys.stderr
         self.boundaries.begin(request.stamp)
         try:
             yield
@@ -91,6 +95,8 @@ class Hold:
     def _hold(self, frame: FrameType, stamp: int, steps: int) -> None:
         synchronize_device()
         stack = [f for f in callers(frame) if not is_plumbing(f.f_code.co_filename)][::-1]
+        own = (f.f_code for f in stack if f.f_globals is self._namespace)
+        self._used = {name for code in own for name in code.co_names}
         self._interrupts.end()
         self._number, self._holding = self._number + 1, True
         try:
@@ -116,7 +122,10 @@ class Hold:
         with contextlib.ExitStack() as stack:
             if self._holding:
                 stack.enter_context(self._watching_the_job())
-            stack.enter_context(self._scope.borrowed(request.cell, self._functions()))
+                # The job may have sent its own prints to a file.
+                stack.enter_context(contextlib.redirect_stdout(self._streams[0]))
+                stack.enter_context(contextlib.redirect_stderr(self._streams[1]))
+            stack.enter_context(self._scope.borrowed(request.cell, self._functions(), self._used))
             yield
 
     @contextlib.contextmanager

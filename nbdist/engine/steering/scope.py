@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from nbdist.engine.steering.frames import Scope
-from nbdist.wire import identity
+from nbdist.wire import definitions, identity
 from nbdist.wire.messages import Cell
 
 _GONE = object()
@@ -58,12 +59,16 @@ class LookScope:
         self._made = {}
 
     @contextlib.contextmanager
-    def borrowed(self, cell: Cell | None, functions: Iterable[Scope]) -> Iterator[None]:
-        """`functions` are the locals of the job's frames, outermost first."""
+    def borrowed(
+        self, cell: Cell | None, functions: Iterable[Scope], used: Set[str]
+    ) -> Iterator[None]:
+        """`functions` are the locals of the job's frames, outermost first. Its code has `used`."""
         namespace, asked = self._namespace, None if cell is None else wishes(cell.source)
-        # Only the locals that a cell names, so that no other hides a global from its helpers.
-        homes = {n: s for s in functions for n in s if asked is None or n in asked.mentioned}
+        homes = {name: scope for scope in functions for name in scope}
+        if asked is not None:
+            homes = {name: homes[name] for name in self._lent(asked, homes)}
         own = {n for n, mark in self._made.items() if identity.is_marked(namespace.get(n), mark)}
+        own -= used
         before = dict(namespace)
         namespace.update({name: scope[name] for name, scope in homes.items()})
         shown = dict(namespace)
@@ -88,6 +93,28 @@ class LookScope:
                     f"the job keeps its own {names}. To rebind the job's, start the cell with: "
                     f"global {', '.join(refused)}"
                 )
+
+    def _lent(self, asked: Wishes, homes: dict[str, Scope]) -> set[str]:
+        """The locals that a cell needs. No other may hide a global from its helpers."""
+        namespace, read = self._namespace, _read_by_helpers(asked.mentioned, self._namespace)
+        lent = homes.keys() & (asked.mentioned | (read - namespace.keys() - vars(builtins).keys()))
+        for name in sorted(read & homes.keys() & namespace.keys()):
+            if homes[name][name] is not namespace[name]:
+                self._tell(
+                    f"`{name}` is both a global and a local of the job, and the functions that "
+                    f"this cell calls read the {'local' if name in lent else 'global'} one. To "
+                    "choose, pass it as an argument"
+                )
+        return lent
+
+
+def _read_by_helpers(names: Set[str], namespace: Scope) -> set[str]:
+    read: set[str] = set()
+    while helpers := [f for n in names if type(f := namespace.get(n)) is FunctionType]:
+        codes = (helper.__code__ for helper in helpers if helper.__globals__ is namespace)
+        names = {name for code in codes for name in definitions.globals_of(code).reads} - read
+        read |= names
+    return read
 
 
 def _changed(before: Scope, after: Scope) -> set[str]:

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist.engine.groups import c10d
 from nbdist.engine.training import passes
 
+_FSDP2_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
 # DDP hooks each weight's gradient accumulator, and `.to()` gives a weight a new one. Such a model
 # would go on without averaging its gradients.
 unhooked: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -65,13 +66,25 @@ def undisturbed(model: Any) -> Iterator[None]:
     elif is_fsdp2_root(model):
         root = model._get_fsdp_state()
         groups = [group for group in fsdp2_groups(root) if group.is_sharded]
-        order = list(root._comm_ctx.post_forward_order)
-        yield
-        # After the next step, a part that stayed gathered would still have these weights.
+        order, had_unreduced = list(root._comm_ctx.post_forward_order), unreduced_passes(model)
+        switches = [(group, {n: getattr(group, n) for n in _FSDP2_SWITCHES}) for group in groups]
+        switches.append((root._state_ctx, {"is_last_backward": root._state_ctx.is_last_backward}))
+
+        def reshard(*_: Any) -> None:
+            """A part that stayed gathered would take edits, and have old weights after a step."""
+            for group in groups:
+                group._to_sharded()
+
+        with model.register_forward_hook(reshard):
+            yield
+        reshard()
         for group in groups:
-            group._to_sharded()
             group._post_forward_indices.clear()
         root._comm_ctx.post_forward_order[:] = order
+        for owner, values in switches:
+            vars(owner).update(values)
+        if not had_unreduced:
+            drop_unreduced(model)
     else:
         yield
 
