@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 from nbdist.names import surroundings
@@ -35,7 +34,7 @@ from nbdist.wire.twins import without_collections
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
 _BEHIND = (
     "this cell read the notebook's `{name}`, but the ranks have since {done} theirs. "
-    "%nbdist fetch {name} brings it here"
+    "%nbdist fetch {name}, or pool.fetch({name!r}), brings it here"
 )
 _USES = (
     "the fetched code reads the notebook's `{name}`, but the ranks have since {done} theirs. "
@@ -67,7 +66,7 @@ class Names:
         """`first` is what the ranks started with. `local` ranks follow the folder and path."""
         self.namespace = codec.main_namespace()
         self.deaths = 0
-        self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        self._shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         hidden = getattr(self._shell, "user_ns_hidden", {})
         self._ledger = Ledger(self.namespace, hidden, world_size)
         self.first = first
@@ -78,6 +77,7 @@ class Names:
         self._assigned: defaultdict[int, set[str]] = defaultdict(set)
         self._effects = Effects(self._ledger.observer, self._ledger.modules, self._on_read)
         self._trail = Trail(self._effects, self.namespace)
+        self._follows_cells = False
         self._cell_runs_here = True
         self._between_cells = True  # The user's code may have run, in a thread or a task.
         self._behind: dict[str, str] = {}  # Notes on what this cell read, by name. "" once told.
@@ -192,20 +192,33 @@ class Names:
         self.deaths += 1  # Last, so that a plan that sees this count also sees the empty rank.
         return m.MarkLost(frozenset(self._assigned.pop(rank, ())), self._ledger.clock)
 
-    def cell_starts(self, *, runs_here: bool) -> None:
+    def follow_cells(self, on: bool) -> None:
+        """Any pool in a notebook must hear of its cells, whether or not the magics use it."""
+        if self._shell and on != self._follows_cells:
+            self._follows_cells = on
+            change = self._shell.events.register if on else self._shell.events.unregister
+            change("pre_run_cell", self._before_cell)
+            change("post_run_cell", self._after_cell)
+
+    def cell_goes_to_pool(self) -> None:
+        """The running cell is all for the ranks."""
+        self._cell_runs_here = False
+
+    def _before_cell(self, info: Any) -> None:
         with self._lock:
             self._trail.finish()  # A widget's callback may have called the pool.
-            self._cell_runs_here, self._behind = runs_here, {}
+            self._behind = {}
             self._catch_up()
 
-    def cell_ended(self, source: str, traceback: TracebackType | None) -> list[str]:
-        """`source` is plain Python. Returns notes on what it read that the ranks have changed."""
+    def _after_cell(self, result: Any) -> None:
         with self._lock:
-            if self._cell_runs_here:
-                self._trail.cell_ended(source, traceback)
+            if self._cell_runs_here and result and not result.error_before_exec:
+                source = self._shell.input_transformer_manager.transform_cell(result.info.raw_cell)
+                self._trail.cell_ended(source, getattr(result.error_in_exec, "__traceback__", None))
                 self._ledger.observer.sweep()
             self._cell_runs_here = True
-            return self._take_behind()
+            for note in self._take_behind():
+                print(f"nbdist: {note}", file=sys.stderr)
 
     def bound_by_out(self, name: str) -> None:
         with self._lock:

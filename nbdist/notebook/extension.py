@@ -56,7 +56,6 @@ def load(shell: Any) -> None:
         ("pre_execute", session.code_will_run),
         ("pre_run_cell", session.before_cell),
         ("pre_run_cell", auto.before_cell),
-        ("post_run_cell", session.after_cell),
         ("post_run_cell", auto.after_cell),
         ("post_run_cell", hints.explain_name_error),
     ):

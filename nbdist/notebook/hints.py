@@ -94,7 +94,7 @@ def explain_name_error(result: Any) -> None:
 
     name = error.name
     if name in INJECTED or pool._names.is_assigned_on_ranks(name or ""):
-        way = "" if name in INJECTED else f", or bring it here with %nbdist fetch {name}"
+        way = "" if name in INJECTED else f", or bring it here with %nbdist fetch {name} or --out"
         print(
             f"nbdist: `{name}` lives on the ranks. Use it in a %%prun cell{way}",
             file=sys.stderr,

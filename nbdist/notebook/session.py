@@ -139,22 +139,12 @@ class Session:
     def cell_goes_to_pool(self) -> None:
         """For a cell that does not say so itself."""
         self._cell = "%%prun"
-        self.require()._names.cell_starts(runs_here=False)
+        self.require()._names.cell_goes_to_pool()
 
     def code_will_run(self) -> None:
         self._executions += 1
 
     def before_cell(self, info: Any) -> None:
         self._cell = info.raw_cell or ""
-        if pool := current_pool():
-            pool._names.cell_starts(runs_here=not self._is_pool_cell())
-
-    def after_cell(self, result: Any) -> None:
-        pool = current_pool()
-        if pool is None or not result:
-            return
-        ran = "" if result.error_before_exec or not self._executions else result.info.raw_cell
-        source = ran and self.shell.input_transformer_manager.transform_cell(ran)
-        traceback = getattr(result.error_in_exec, "__traceback__", None)
-        for note in pool._names.cell_ended(source, traceback):
-            print(f"nbdist: {note}", file=sys.stderr)
+        if self._is_pool_cell() and (pool := current_pool()):
+            pool._names.cell_goes_to_pool()

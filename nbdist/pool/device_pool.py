@@ -96,6 +96,7 @@ class DevicePool(View):
         super().__init__(cluster, dispatcher, tuple(range(len(cluster.members))), None)
         self._request = request
         self._names = dispatcher.names
+        self._names.follow_cells(True)
         self._owner = os.getpid()
         self._client: Any = None
         self.closed = False
@@ -206,6 +207,7 @@ class DevicePool(View):
             return
         self.closed = True
         atexit.unregister(self._let_go)
+        self._names.follow_cells(False)
         if self._client is not None:
             self._client.close(linger=0)
         way()

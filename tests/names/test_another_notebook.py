@@ -15,7 +15,9 @@ from nbdist.names.surroundings import setting_now
 from nbdist.wire import definitions
 del GAIN, cfg, rows, Net, model, idle, optimizer
 definitions._token_of.clear(), definitions._class_of.clear()
+pool._names.follow_cells(False)
 pool._names = pool._dispatcher.names = Names(2, setting_now(), local=True)
+pool._names.follow_cells(True)
 pool._dispatcher.adopt()
 """
 

@@ -60,6 +60,23 @@ def test_an_edit_that_misses_what_the_ranks_assigned_is_told_to_its_holders(kern
         assert "`conf`" in kernel.run(f"%%prun\n{cell};").text
 
 
+def test_a_pool_that_the_magics_do_not_use_follows_the_cells_too(kernel):
+    kernel.run("other, log = nbdist.DevicePool(cpus=1), []")
+    kernel.run("other.run(lambda _: log.append(1));")
+    assert "pool.fetch('log')" in kernel.run("len(log)").stderr
+    kernel.run("log.clear()")
+    assert kernel.eval("list(other.run(lambda _: log.append(2) or log))") == [[2]]
+    kernel.run("other.close()")
+    assert not kernel.run("len(log)").stderr
+
+
+def test_a_frame_is_edited_in_place(kernel):
+    kernel.run("frame = __import__('pandas').DataFrame({'a': [1.0, 2.0]})")
+    kernel.run("%%prun\nheld = [frame]")
+    kernel.run("frame['b'] = frame.a * 2")
+    assert not kernel.run("%%prun\nassert held[0].b.tolist() == [2, 4]").text.strip()
+
+
 def test_a_mode_that_the_notebook_sets_again_arrives(kernel):
     kernel.run("drop = torch.nn.Sequential(torch.nn.Dropout()).eval()")
     kernel.run("%%prun\ndrop.train();")

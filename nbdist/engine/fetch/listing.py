@@ -25,7 +25,7 @@ def _variable(names: RankNames, name: str) -> Variable:
     twins = copies.of(origin.numbers)
     changed = (origin.own and not origin.fetched) or any(map(copies.differs, twins))
     disputed = name in names.disputes.names or not names.disputes.twins.keys().isdisjoint(twins)
-    kind, inner = type(value).__name__, state.unwrap(value)
+    kind, inner = "class" if isinstance(value, type) else type(value).__name__, state.unwrap(value)
     kind += f"({type(inner).__name__})" * (inner is not value)
     size = device = ""
     with contextlib.suppress(Exception):  # A user's `__len__` may raise, and a lazy tensor does.

@@ -272,6 +272,8 @@ class Delivery:
                 names.bind(offer, self._values[offer.name])
         restored = self._apply()
         names.disputes.strays.update(strays)
+        for twin in self._copies.of(n for offer in self._pushed for n in offer.numbers):
+            names.disputes.strays.pop(twin, None)
         for twin, digest in added:
             self._copies.settle(twin, digest)
         for twin in restored:
@@ -353,7 +355,6 @@ class Delivery:
         disputes, restored = self._names.disputes, []
         for merge in self._merges:
             twin, change = merge.twin, merge.change
-            disputes.strays.pop(twin, None)
             if change.version > twin.version:
                 disputes.twins.update(dict.fromkeys(twin.former, Why.OLD_COPY))
             if not merging.apply(self._copies, merge):

@@ -11,9 +11,11 @@ from typing import Any
 from nbdist.engine.names.copies import Copies, Twin, by_key, inside_of
 from nbdist.values import kinds
 from nbdist.wire import objects
+from nbdist.wire.codec import main_namespace
 from nbdist.wire.objects import GONE, Form
 from nbdist.wire.outline import digest_of
 from nbdist.wire.sharing import Change
+from nbdist.wire.survey import fingerprint
 
 
 class Verdict(enum.Enum):
@@ -124,9 +126,8 @@ def apply(copies: Copies, merge: Merge) -> bool:
         objects.overwrite(target, twin.form, body)
         if twin.form is not Form.OPAQUE:
             return True
-    return twin.form is Form.OPAQUE and copies.digest(target, twin.form) == copies.digest(
-        body, twin.form
-    )
+    found = fingerprint(target, main_namespace()) if twin.form is Form.OPAQUE else None
+    return found is not None and found == fingerprint(body, main_namespace())
 
 
 def relink(copies: Copies, old: Twin, new: Any) -> None:
