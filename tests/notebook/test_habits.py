@@ -133,9 +133,9 @@ def test_help_has_both_meanings(kernel):
     assert "python code profiler" in page["data"]["text/plain"]
 
 
-def test_a_name_error_hints_at_out_for_the_ranks_names_only(kernel):
+def test_a_name_error_hints_at_fetch_for_the_ranks_names_only(kernel):
     kernel.run("%%prun\nfar_away = 1")
-    assert "--out" in kernel.run("far_away", raises="NameError").stderr
+    assert "%nbdist fetch far_away" in kernel.run("far_away", raises="NameError").stderr
     assert kernel.run("nowhere", raises="NameError").stderr == ""
 
 
@@ -143,7 +143,7 @@ def test_loading_again_keeps_the_pool(kernel):
     kernel.run("%%prun\nkept = rank")
     kernel.run("%load_ext nbdist\n%reload_ext nbdist\n%reload_ext nbdist")
     assert kernel.ranks("kept") == [0, 1]
-    assert kernel.run("kept", raises="NameError").stderr.count("--out") == 1
+    assert kernel.run("kept", raises="NameError").stderr.count("%nbdist fetch") == 1
 
 
 def test_the_client_reaches_the_ranks_even_a_replaced_one(kernel):
