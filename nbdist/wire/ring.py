@@ -84,8 +84,15 @@ def _map(file: File) -> mmap.mmap:
     return mmap.mmap(file.fd, file.size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
 
 
-@functools.cache
 def _limit() -> int:
+    try:
+        return _share_of_memory()
+    except OSError:  # We are out of descriptors, and a result must still get out.
+        return 0
+
+
+@functools.cache
+def _share_of_memory() -> int:
     return min(MAX_BYTES, free_host_bytes() // _SHARE_OF_MEMORY)
 
 
