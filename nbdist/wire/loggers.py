@@ -7,6 +7,7 @@ import sets them up.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import logging
 import os
@@ -61,6 +62,9 @@ def _is_a_librarys(name: str) -> bool:
 def _outlets(logger: logging.Logger) -> tuple[Outlet, ...]:
     """A handler of another kind, such as rich's, is shown on stderr if no other is shown."""
     targets = [(_target(handler), handler) for handler in logger.handlers]
+    for handler in logger.handlers:
+        if isinstance(handler, logging.FileHandler) and "a" not in handler.mode:
+            _append_from_now_on(handler.stream)
     if not any(target in ("stdout", "stderr") for target, _ in targets):
         known = (logging.StreamHandler, logging.NullHandler)
         targets += [("stderr", h) for h in logger.handlers if not isinstance(h, known)][:1]
@@ -69,6 +73,12 @@ def _outlets(logger: logging.Logger) -> tuple[Outlet, ...]:
         for target, h in targets
         if target and target != os.devnull
     )
+
+
+def _append_from_now_on(file: Any) -> None:
+    """With mode "w" it would go on at its own offset, and write over the ranks' lines."""
+    with contextlib.suppress(OSError, TypeError, ValueError):  # It is not open.
+        fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def _target(handler: logging.Handler) -> str | None:

@@ -106,11 +106,12 @@ class Loud(logging.Formatter):
     def format(self, record): return super().format(record).upper()
 log = logging.getLogger("train"); log.setLevel("INFO")
 log.addHandler(shown := logging.StreamHandler(sys.stdout)); shown.setFormatter(Loud("<%(message)s>"))
-log.addHandler(logging.FileHandler("train.log"))""")
+log.addHandler(logging.FileHandler("train.log", mode="w"))""")
     cell = kernel.run("%%prun\nlog.info(f'a{rank}'); log.debug('b'); sets_up.log.error(f'c{rank}')")
     assert sorted(cell.stdout.splitlines()) == ["[0] <A0>", "[1] <A1>"]
     assert cell.stderr.count("c1") == 1
-    assert sorted((kernel.folder / "train.log").read_text().split()) == ["a0", "a1"]
+    kernel.run("log.info('end')")
+    assert sorted((kernel.folder / "train.log").read_text().split()) == ["a0", "a1", "end"]
     kernel.run("log.handlers.clear(); logging.basicConfig(format='root: %(message)s')")
     cell = kernel.run("%%prun --ranks 0\nlogging.getLogger('train.part').info('d')")
     assert (cell.stdout, cell.stderr) == ("", "[0] root: d\n")
