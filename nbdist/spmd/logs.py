@@ -48,5 +48,7 @@ def _as_float(name: str, value: Any) -> float:
             return float(number)
     except (RuntimeError, TypeError, ValueError):
         pass
+    if name == "step" and isinstance(value, dict):
+        raise TypeError("log takes names, not a dict. Write log(**values).")
     what = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is {value!r:.60}"
     raise TypeError(f"log takes one real number for each name, but {name} {what}.")

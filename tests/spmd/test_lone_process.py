@@ -66,6 +66,7 @@ def test_get_device_refuses(device):
         (lambda: nbdist.resync(3), TypeError, "nbdist.broadcast"),
         (lambda: nbdist.resync(torch.nn.ReLU(), src=1), ValueError, "src=1 is not a rank"),
         (lambda: nbdist.log(loss=torch.ones(2)), TypeError, r"loss has shape \(2,\)"),
+        (lambda: nbdist.log({"loss": 1}), TypeError, r"log\(\*\*values\)"),
         (lambda: nbdist.log(loss="1"), TypeError, "loss is '1'"),
         (lambda: nbdist.log_on_entry("text"), TypeError, "takes a function"),
         (lambda: nbdist.log_runtime(lambda: (yield)), TypeError, "plain function"),
