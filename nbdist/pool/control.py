@@ -95,8 +95,13 @@ class Control:
     """Any thread may use it. The coroutines are for the IO loop, and wait for no main thread."""
 
     def __init__(
-        self, cluster: Roster, supervisor: Supervising, run_now: Callable[..., PerRank[Any]]
+        self,
+        cluster: Roster,
+        supervisor: Supervising,
+        run_now: Callable[..., PerRank[Any]],
+        has_job: Callable[[], bool],
     ) -> None:
+        self.has_job = has_job  # A map's items are none.
         self._run_now = run_now
         self.last_failed: list[int] = []  # Ranks that hold a failure's frames, the cause first.
         self._cluster = cluster

@@ -47,7 +47,7 @@ class Dispatcher:
         self.names = names
         self.namespace = names.namespace
         self.supervisor = supervisor
-        self.control = Control(cluster, supervisor, self._run_now)
+        self.control = Control(cluster, supervisor, self._run_now, lambda: bool(self._jobs))
         self.watchlist = Watchlist()
         self._cluster = cluster
         self._ids = itertools.count(last_call + 1)

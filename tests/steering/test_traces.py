@@ -106,3 +106,9 @@ def test_a_cell_is_traced_while_a_job_is_paused(kernel, jobs):
 )
 def test_mistakes(kernel, words, said):
     assert said in kernel.run(f"%nbdist trace {words}", "UsageError").stderr
+
+
+def test_it_does_not_wait_for_the_items_of_a_map(kernel):
+    kernel.run("import time; unread = pool.map(time.sleep, [600, 600])")
+    assert "--solo" in kernel.run("%nbdist trace", "UsageError").stderr
+    kernel.run("del unread; pool.sync()")

@@ -21,11 +21,16 @@ def trace_job(pool: DevicePool, *words: str) -> None:
     tracing, control = Tracing(file, OF_JOB), pool._control
     if control.is_paused:
         raise SpecError("the job is paused, so there is nothing to trace; %nbdist resume goes on")
+    if not control.has_job():  # The call below would wait for the items of an open map.
+        raise SpecError(
+            "no job is running. %%prun --trace traces a cell from its start, and with --solo it "
+            "can trace one of a map's trials"
+        )
     joined = pool.options(now=True)._call(tasks.trace_job, seconds, keeps_failure=True)
     ranks = [rank for rank, has_job in joined.by_rank.items() if has_job]
     if not ranks:
         raise SpecError(
-            "no job is running, or it ended before its next training step; "
+            "the job ended before its next training step; "
             "%%prun --trace traces a cell from its start"
         )
     with contextlib.suppress(KeyboardInterrupt):  # The stop button ends the window early.
