@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbdist.engine import seeding, tasks
 from nbdist.engine.items import marking
 from nbdist.spmd.where import get_device, synchronize_device
-from nbdist.values import kinds
 from nbdist.wire.codec import encode, main_namespace
 from nbdist.wire.messages import Failure
 from nbdist.wire.snapshot import IMMUTABLE, snapshot
@@ -27,7 +26,7 @@ class Outcome(NamedTuple):
     seconds: float
     failure: str  # What the item after those raised, if it did.
     errors: dict[int, Failure]  # By index, in a map that goes on. Their results are None.
-    trained: tuple[str, ...] = ()  # The notebook's models whose weights these items changed.
+    trained: tuple[str, ...] = ()  # The shared models that these items changed, in words.
 
 
 @dataclass
@@ -38,6 +37,7 @@ class _Map:
     failure: tuple[int, BaseException] | None = None
     names: frozenset[str] = frozenset()  # All that it has been sent.
     earlier: dict[str, Any] = field(default_factory=dict)  # Of names that were since sent again.
+    versions: Callable[[], Mapping[str, int]] = dict  # Of the weights that its items share.
 
     @contextlib.contextmanager
     def own_names(self) -> Iterator[None]:
@@ -69,9 +69,21 @@ def _copy(value: Any) -> Any:
 
 
 def install(
-    key: str, function: Callable[..., Any], seed: int | None, goes_on: bool, names: frozenset[str]
+    key: str,
+    function: Callable[..., Any],
+    seed: int | None,
+    goes_on: bool,
+    names: frozenset[str],
+    reads: set[str],
 ) -> None:
-    tasks.stash.setdefault(key, _Map(function, seed, goes_on)).names |= names
+    """`names` are the notebook's that the code may reach, and `reads` all that it reads itself."""
+    from nbdist.engine.solo.sharing import SharedWeights
+
+    state: _Map = tasks.stash.setdefault(key, _Map(function, seed, goes_on))
+    state.names |= names
+    carrier = state.function.function if isinstance(state.function, Stages) else state.function
+    with state.own_names():
+        state.versions = SharedWeights(carrier, state.names | reads, main_namespace()).versions
 
 
 def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome:
@@ -82,7 +94,7 @@ def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome
     errors: dict[int, Failure] = {}
     size, failure = 0, ""
     with marking() as mark, state.own_names(), seeding.by_item(state.seed) as reseed:
-        weights = _versions(state.names)
+        weights = state.versions()
         began = time.perf_counter()
         for index, item in enumerate(items, start):
             try:
@@ -102,21 +114,10 @@ def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome
             results.append(result)
             if size >= BATCH_BYTES or time.perf_counter() - began > _BATCH_SECONDS:
                 break
-        trained = tuple(n for n, now in _versions(weights).items() if now != weights[n])
+        trained = tuple(n for n, now in state.versions().items() if now > weights.get(n, now))
     if not failure:
         synchronize_device()
     return Outcome(results, time.perf_counter() - began, failure, errors, trained)
-
-
-def _versions(names: Iterable[str]) -> dict[str, int]:
-    """How often each model's weights have been written to. Inference tensors do not count that."""
-    found, namespace = {}, main_namespace()
-    for name in names:
-        model: Any = namespace.get(name)
-        if kinds.is_model(model):
-            with contextlib.suppress(RuntimeError):
-                found[name] = sum(parameter._version for parameter in model.parameters())
-    return found
 
 
 def _describe(error: BaseException) -> Failure:

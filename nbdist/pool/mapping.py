@@ -36,8 +36,12 @@ _SHOW_PROGRESS_SECONDS = 1.0
 _REDRAW_SECONDS = 0.2
 _FAILURES_TOLD = 5
 _SHARED_MODEL = (
-    "an item changed the weights of `{name}`, and the next item on that rank starts from them. "
-    "For independent trials, make the model in the function, or train copy.deepcopy({name})"
+    "an item changed the weights of {name}, and the next item on that rank starts from them. "
+    "For independent trials, make the model in the function, or train a copy.deepcopy of it"
+)
+_SAME_NUMBERS = (
+    "the function holds a random generator, and every rank gets a copy that draws the same "
+    "numbers. If they should differ, make it in the function and seed it with the item"
 )
 _SOLO = m.Run(0, solo=True)
 
@@ -105,7 +109,11 @@ class Map:
     def _results(self, function: Callable[..., Any], seed: int | None) -> Generator[Any]:
         try:
             install: Any = (mapping.install, [self._key, function, seed, self._goes_on], {})
-            self._installer = Package(self._encode(install, {"the function": function}).buffers())
+            encoder = self._encode(install, {"the function": function})
+            self._installer = Package(encoder.buffers())
+            if len(self._ranks) > 1 and encoder.has_random_generator():
+                self._console.note(_SAME_NUMBERS)
+            del encoder  # It holds all that the function does.
             self._dispatcher.result(*self._install())
             self._top_up()
             yield None
@@ -158,7 +166,8 @@ class Map:
         self._installed = self._usage.reads | self._usage.may_read
         runs: Runs = dict.fromkeys(self._ranks, (_SOLO, (self._installer,)))
         call = self._dispatcher.plan(runs, self._usage, self._console, timeout=self._timeout)
-        names = codec.pack({"names": call.names}, "the names")  # Known only now that it is planned.
+        # These are known only now that it is planned.
+        names = codec.pack({"names": call.names, "reads": self._installed}, "the names")
         call = replace(
             call, runs={r: (run, (*sent, names)) for r, (run, sent) in call.runs.items()}
         )

@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from nbdist.errors import TransferError
+from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import definitions, residents
 from nbdist.wire.arrays import ArrayReducer
@@ -48,6 +49,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def buffers(self) -> list[memoryview]:
         return [memoryview(self._stream.getvalue()), *(buffer.raw() for buffer in self._buffers)]
+
+    def has_random_generator(self) -> bool:
+        one_of_each = {type(value): value for _, value in self.memo.copy().values()}
+        return any(map(kinds.is_random_generator, one_of_each.values()))
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)

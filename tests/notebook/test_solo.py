@@ -125,6 +125,24 @@ def test_trials_that_share_a_model_and_a_solo_model_in_the_pool_are_told(kernel)
     assert "no other rank" in kernel.run("%%prun\ntrain(lone, rank)").stderr
 
 
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        ("functools.partial(train, one_weight())", "the Linear that the function holds"),
+        ("lambda t, model=one_weight(): train(model, t)", "the Linear that the function holds"),
+        ("lambda t: train(models['small'], t)", "`models['small']`"),
+        ("lambda t: train_theirs(t)", "`theirs`"),
+        ("lambda t: bare.detach().add_(t)", "`bare`"),
+        ("functools.partial(lambda r, t: r.random(), random.Random(0))", "a random generator"),
+    ],
+)
+def test_what_trials_share_is_told_however_it_reaches_them(kernel, function, named):
+    kernel.run("import functools, random; models = {'small': one_weight()}")
+    kernel.run("bare = torch.zeros(1, requires_grad=True)")
+    kernel.run("%%prun\ntheirs = one_weight()\ndef train_theirs(t): return train(theirs, t)")
+    assert named in kernel.run(f"list(pool.map({function}, [1, 2]))").stderr
+
+
 def test_a_compiled_function_sees_the_world_that_it_runs_in(kernel):
     code = "sized = torch.compile(lambda x: x * dist.get_world_size(), backend='eager')"
     kernel.run(f"%%prun\n{code}")
