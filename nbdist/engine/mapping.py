@@ -37,7 +37,7 @@ class _Map:
     failure: tuple[int, BaseException] | None = None
     names: frozenset[str] = frozenset()  # All that it has been sent.
     earlier: dict[str, Any] = field(default_factory=dict)  # Of names that were since sent again.
-    versions: Callable[[], Mapping[str, int]] = dict  # Of the weights that its items share.
+    marks: Callable[[], dict[tuple[str, int], str]] = dict  # Of the weights that its items share.
 
     @contextlib.contextmanager
     def own_names(self) -> Iterator[None]:
@@ -83,7 +83,7 @@ def install(
     state.names |= names
     carrier = state.function.function if isinstance(state.function, Stages) else state.function
     with state.own_names():
-        state.versions = SharedWeights(carrier, state.names | reads, main_namespace()).versions
+        state.marks = SharedWeights(carrier, state.names | reads, main_namespace()).marks
 
 
 def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome:
@@ -94,7 +94,7 @@ def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome
     errors: dict[int, Failure] = {}
     size, failure = 0, ""
     with marking() as mark, state.own_names(), seeding.by_item(state.seed) as reseed:
-        weights = state.versions()
+        before = state.marks()
         began = time.perf_counter()
         for index, item in enumerate(items, start):
             try:
@@ -114,7 +114,7 @@ def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome
             results.append(result)
             if size >= BATCH_BYTES or time.perf_counter() - began > _BATCH_SECONDS:
                 break
-        trained = tuple(n for n, now in state.versions().items() if now > weights.get(n, now))
+        trained = tuple(key[0] for key, now in state.marks().items() if now != before.get(key, now))
     if not failure:
         synchronize_device()
     return Outcome(results, time.perf_counter() - began, failure, errors, trained)

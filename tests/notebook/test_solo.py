@@ -54,6 +54,7 @@ def test_trials_in_ddp_train_alone_beside_a_model_of_the_pool(kernel):
 
 
 def test_a_ddp_model_of_the_pool_predicts_alone_and_training_it_is_told(kernel):
+    kernel.run("%%prun\nshared = DDP(one_weight())")
     kernel.run("%%prun\nnormed = DDP(torch.nn.BatchNorm1d(1, eps=1e-9)).eval()")
     cell = kernel.run("print(list(pool.map(lambda x: normed(torch.tensor([[x]])).item(), [3.0])))")
     assert cell.text.strip() == "[3.0]"
@@ -132,6 +133,7 @@ def test_trials_that_share_a_model_and_a_solo_model_in_the_pool_are_told(kernel)
         ("lambda t, model=one_weight(): train(model, t)", "the Linear that the function holds"),
         ("lambda t: train(models['small'], t)", "`models['small']`"),
         ("lambda t: train_theirs(t)", "`theirs`"),
+        ("lambda t: theirs.weight.data.add_(t)", "`theirs`"),
         ("lambda t: bare.detach().add_(t)", "`bare`"),
         ("functools.partial(lambda r, t: r.random(), random.Random(0))", "a random generator"),
     ],

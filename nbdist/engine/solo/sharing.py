@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections import Counter
 from collections.abc import Iterable
 from types import FunctionType
 from typing import Any, TypeGuard
@@ -14,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.engine.training.state import Kind, named, parameters_of
 from nbdist.wire.definitions import globals_of
+
+_SAMPLE = 16
 
 
 class SharedWeights:
@@ -32,15 +33,26 @@ class SharedWeights:
                 name = f"`{model.name}`" if model.variable else carried
                 self._models.append((name, weakref.ref(model.value)))
 
-    def versions(self) -> Counter[str]:
-        """How often each has been written to. Inference tensors do not count that."""
-        found: Counter[str] = Counter()
-        held = [(name, parameters_of(model())) for name, model in self._models]
-        held += [(f"`{n}`", [w]) for n in self._tensors if _is_weight(w := self._namespace.get(n))]
-        for name, weights in held:
-            with contextlib.suppress(RuntimeError, ValueError):
-                found[name] += sum(weight._version for weight in weights)
-        return found
+    def marks(self) -> dict[tuple[str, int], str]:
+        """For each, by its name and id, something that changes when it is trained."""
+        held = [(name, model()) for name, model in self._models]
+        marks = {(name, id(model)): _mark(parameters_of(model)) for name, model in held}
+        for name in self._tensors:
+            if _is_weight(weight := self._namespace.get(name)):
+                marks[f"`{name}`", id(weight)] = _mark([weight])
+        return marks
+
+
+def _mark(weights: list[torch.Tensor]) -> str:
+    """A write through `.data` counts in no version, so a few of the last numbers are read too."""
+    with contextlib.suppress(RuntimeError, ValueError):  # Inference tensors have no version.
+        plain = (torch.Tensor, torch.nn.Parameter)  # Reading a shard might communicate.
+        last = next((w for w in reversed(weights) if w.requires_grad and type(w) in plain), None)
+        sample = []
+        if last is not None and last.layout is torch.strided and last.untyped_storage().data_ptr():
+            sample = last.detach().flatten()[:_SAMPLE].tolist()
+        return f"{sum(weight._version for weight in weights)} {sample}"
+    return ""
 
 
 def _is_weight(value: Any) -> TypeGuard[torch.Tensor]:
