@@ -141,3 +141,15 @@ def test_a_replaced_rank_is_not_given_the_fetched_copy(kernel):
     kernel.run("%nbdist fetch sent, made\nsent.eval(); made.eval();")
     for name in ("sent", "made"):
         assert f"lost `{name}`" in kernel.run(f"%%prun\n{name}", "RankError").traceback
+
+
+def test_freezing_a_fetched_models_layer_reaches_the_ranks(kernel):
+    kernel.run("tuned = Net()")
+    kernel.run("%%prun\ntrain(tuned, *trainers(tuned))")
+    kernel.run(
+        "%nbdist fetch tuned\ntuned.up.requires_grad_(False)\ntuned.down.bias.decays = False"
+    )
+    flags = "[p.requires_grad for p in tuned.parameters()], tuned.down.bias.decays"
+    quietly(kernel, f"%%prun\nassert ({flags}) == ([False, False, True, True], False)")
+    kernel.run("tuned = Net()")
+    assert "--push tuned" in kernel.run("%%prun\ntuned;").text

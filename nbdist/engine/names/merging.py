@@ -23,6 +23,7 @@ class Verdict(enum.Enum):
     MERGE = enum.auto()  # Only some keys.
     KEEP = enum.auto()
     AGREE = enum.auto()  # The notebook has loaded the weights that the rank trained.
+    MARK = enum.auto()  # It has them too, and has frozen one or set an attribute on it.
 
 
 @dataclass
@@ -72,9 +73,18 @@ def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
 def _keep_tensor(copies: Copies, twin: Twin, change: Change) -> Merge:
     pair = (twin.get(), change.body)
     on_host = (array.detach().cpu() if kinds.is_tensor(array) else array for array in pair)
-    if len({copies.digest(array, Form.ARRAY) for array in on_host}) == 1:
+    if len({copies.digest(array, Form.ARRAY) for array in on_host}) > 1:
+        return Merge(twin, change, Verdict.KEEP, clash=True)
+    if len({copies.digest(_marks(array), Form.KEYED) for array in pair}) == 1:
         return Merge(twin, change, Verdict.AGREE)
-    return Merge(twin, change, Verdict.KEEP, clash=True)
+    if twin.is_disguised or copies.differs(twin):  # Either side may have frozen it.
+        return Merge(twin, change, Verdict.KEEP, clash=True)
+    return Merge(twin, change, Verdict.MARK)
+
+
+def _marks(array: Any) -> dict[str, Any]:
+    """What a tensor has beside its numbers."""
+    return {**vars(array), "requires_grad": array.requires_grad} if kinds.is_tensor(array) else {}
 
 
 def _outline(copies: Copies, twin: Twin, body: Any) -> Any:
@@ -109,8 +119,13 @@ def apply(copies: Copies, merge: Merge) -> bool:
     """False for an object that cannot be changed in place."""
     twin, body = merge.twin, merge.change.body
     twin.version, target = merge.change.version, twin.get()
-    if merge.verdict in (Verdict.KEEP, Verdict.AGREE) or target is None:
-        twin.worked = twin.worked or merge.verdict is Verdict.AGREE
+    if merge.verdict is Verdict.KEEP or target is None:
+        return True
+    if merge.verdict is Verdict.AGREE:
+        twin.worked = True
+        return True
+    if merge.verdict is Verdict.MARK:
+        vars(target.requires_grad_(body.requires_grad)).update(vars(body))
         return True
     if merge.verdict is Verdict.MERGE:
         outline = _outline(copies, twin, body)
