@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -19,7 +20,9 @@ from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Cause
 from nbdist.supervisor.interface import Standing, Supervising
 from nbdist.supervisor.state import Status
+from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
+from nbdist.wire import codec
 from nbdist.wire import messages as m
 from nbdist.wire.catalog import Catalog, Report, SyncCatalog, newest
 from nbdist.wire.memory import Census, TakeCensus
@@ -135,21 +138,23 @@ class Control:
 
     def take_snapshot(self, name: str | None = None, only: str | None = None) -> Report:
         """During a job, at its next step boundary. A refusal is a SpecError."""
-        return cast(Report, self._on_snapshots("take", name, only))
+        reads = set(re.findall(r"(?:^|,)\s*(\w+)", only or ""))
+        if only is None and (stateful := _stateful_names()):
+            reads = stateful.intersection(set().union(*self._names_by_rank(_STACKS_SECONDS)))
+        return cast(Report, self._on_snapshots("take", name, only, reads=reads))
 
     def roll_back(self, name: str | None = None, only: str | None = None) -> Report:
-        """The notebook's names go to the ranks that lack them, as they do for a cell."""
-        reads: set[str] = set()
-        if (record := self.catalog().find(name)) and not self.status().has_job:
-            there = self._names_by_rank(_STACKS_SECONDS)
-            reads = {n for n in record.variables if not all(n in own for own in there)}
+        record = self.catalog().find(name)
+        reads = record.variables if record else set()
         return cast(Report, self._on_snapshots("roll_back", name, only, reads=reads))
 
     def drop_snapshots(self, names: list[str] | None) -> list[str]:
         """None drops all."""
         return list(self._on_snapshots("drop", names))
 
-    def _on_snapshots(self, verb: str, *args: Any, reads: Iterable[str] = ()) -> Any:
+    def _on_snapshots(self, verb: str, *args: Any, reads: Collection[str] = ()) -> Any:
+        """What the notebook did to `reads` arrives first, as for a cell. A job keeps its own."""
+        reads = () if reads and self.status().has_job else reads
         answer = self._run_now(tasks.on_snapshots, verb, *args, reads=reads)[0]
         if isinstance(answer, SpecError):
             raise answer
@@ -216,3 +221,9 @@ class Control:
     async def readings(self) -> dict[int, Reading]:
         by_host = await self._poller.keepers(m.Sample(), _ANSWER_SECONDS)
         return {rank: reading for host in by_host.values() for rank, reading in host.items()}
+
+
+def _stateful_names() -> set[str]:
+    """The notebook's names that a snapshot would take if the ranks have them."""
+    values = list(codec.main_namespace().items())
+    return {n for n, v in values if hasattr(type(v), "state_dict") or kinds.holds_weights(v)}

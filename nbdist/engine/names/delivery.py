@@ -104,6 +104,8 @@ class Delivery:
             return None
         if origin.own and offer.from_out:
             return Why.FROM_OUT
+        if offer.bound > origin.stamp and self._names.is_saved(offer.name):
+            return None
         if has_weights(reach([value], SEARCH).values()) and self._names.is_touched(offer.name):
             return Why.ASSIGNED if origin.own else Why.CHANGED
         return None

@@ -10,15 +10,18 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from nbdist.engine.names.copies import Copies, Twin
+from nbdist.engine.names.copies import SEARCH, Copies, Twin
 from nbdist.engine.names.disputes import Disputes
 from nbdist.engine.names.fetched import Links
 from nbdist.engine.names.holding import held_by
+from nbdist.values import kinds
 from nbdist.wire import identity, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.codec import Namespace
+from nbdist.wire.objects import Form
 from nbdist.wire.offers import Fetched, Inside, NamesReport, Offer, Watch
-from nbdist.wire.outline import inert_digest
+from nbdist.wire.outline import digest_of, inert_digest
+from nbdist.wire.twins import reach
 
 _SHARE = 0.01  # Of the rank's time may go to looks that can be left out.
 _SEARCH_SECONDS = 0.02  # After this, only small values are looked through.
@@ -59,6 +62,8 @@ class RankNames:
         self._unreported: set[str] = set()  # What it had assigned when it was last set aside.
         self._place = {name: namespace[name] for name in _PLACE if name in namespace}
         self._holders: set[str] = set()  # Copies that the rank may have put its own things in.
+        self._saved: dict[str, bytes] = {}  # The weights that the snapshot after a death has.
+        self._rolled_back = False  # The running call may have changed names that it never read.
         self._next_search = self._next_glance = 0.0
 
     def serve(self) -> None:
@@ -152,6 +157,10 @@ class RankNames:
                 if scopes.look_up(name, self.namespace) is value and name not in assigned:
                     scopes.bind(name, before[name], self.namespace)
 
+    def rolled_back(self) -> None:
+        self._rolled_back = True
+        self.forget_saved()
+
     def change_notebook(self) -> m.Run | None:
         """From any thread. Returns the running job."""
         self.disputes.names, self.disputes.twins, self.disputes.strays = {}, {}, {}
@@ -165,7 +174,8 @@ class RankNames:
         if not self.in_a_job:
             assigned, self._unreported, self._job = assigned | self._unreported, set(), None
         digests = {name: inert_digest(scopes.look_up(name, self.namespace)) for name in assigned}
-        reached = watch.names & self.origins.keys()
+        reached = set(self.origins) if self._rolled_back else watch.names & self.origins.keys()
+        self._rolled_back = False
         changed = self._glance(reached, watch) if reached else set()
         holders = frozenset(filter(self._may_hold, assigned | reached))
         return NamesReport(
@@ -248,6 +258,22 @@ class RankNames:
     def is_touched(self, name: str) -> bool:
         origin = self.origins[name]
         return origin.own or any(map(self.copies.is_work, self.copies.of(origin.numbers)))
+
+    def mark_saved(self) -> None:
+        """A snapshot after a death has the rank's work, so the notebook may build it again."""
+        sent = (name for name, origin in self.origins.items() if origin.key)
+        self._saved = {name: self._weights(name) for name in sent}
+
+    def forget_saved(self) -> None:
+        self._saved = {}
+
+    def is_saved(self, name: str) -> bool:
+        return name in self._saved and self._saved[name] == self._weights(name)
+
+    def _weights(self, name: str) -> bytes:
+        inside = reach([scopes.look_up(name, self.namespace)], SEARCH).values()
+        weights = filter(kinds.is_parameter, inside)
+        return digest_of([self.copies.digest(weight, Form.ARRAY) for weight in weights])
 
     def mark_lost(self, names: Iterable[str], stamp: int) -> None:
         self.origins.update(

@@ -38,6 +38,7 @@ class Holding:
 class Survey:
     def __init__(self, scope: Scope) -> None:
         self.capture = Capture(scope)
+        self.is_saved = False
         self._lasting = scope.lasting
         self._problem = ""
         try:
@@ -110,7 +111,9 @@ def run(team: Team, survey: Survey, replaced: Collection[int]) -> str:
         holdings = {r: h for r, h in enumerate(answers) if isinstance(h, Holding) and h.digests}
         if not holdings:
             return _from_earlier(team.catalog)
-        return _save(team, survey.capture, holdings, replaced)
+        said = _save(team, survey.capture, holdings, replaced)
+        survey.is_saved = True
+        return said
     except SpecError as error:
         earlier = _from_earlier(team.catalog) or (
             "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() "

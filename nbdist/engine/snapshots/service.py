@@ -14,6 +14,7 @@ import torch
 
 from nbdist.engine import tasks
 from nbdist.engine.interrupts import Interrupts
+from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.snapshots import rescue, saving
 from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
@@ -69,6 +70,7 @@ class Service:
             team = self._team(f"nbdist.rollback({name!r})")
             report = Rollback(team, scope, name, in_code).run(names, self._interrupts.deferred)
         self._hold.keep_buffers()
+        RankNames.current.rolled_back()
         return report
 
     def drop(self, names: list[str] | None) -> list[str]:
@@ -77,6 +79,8 @@ class Service:
         records = team.catalog.records if names is None else map(team.catalog.require, names)
         dropped = [record.name for record in records]
         team.publish(team.catalog.without(dropped))
+        if any(name.startswith(AUTOMATIC) for name in dropped):
+            RankNames.current.forget_saved()
         return dropped
 
     def survey(self) -> None:
@@ -97,7 +101,10 @@ class Service:
         survey, self._survey = self._survey, None
         assert survey is not None
         with _plain_modes():
-            return rescue.run(self._team("the snapshot after a death"), survey, replaced)
+            said = rescue.run(self._team("the snapshot after a death"), survey, replaced)
+        if survey.is_saved:
+            RankNames.current.mark_saved()
+        return said
 
     def _team(self, call: str) -> Team:
         synchronize_device()  # Another stream may still be updating the state.
