@@ -153,3 +153,15 @@ def test_freezing_a_fetched_models_layer_reaches_the_ranks(kernel):
     quietly(kernel, f"%%prun\nassert ({flags}) == ([False, False, True, True], False)")
     kernel.run("tuned = Net()")
     assert "--push tuned" in kernel.run("%%prun\ntuned;").text
+
+
+@pytest.mark.parametrize("start", ["log = {'losses': [], 'lr': 0}", "%nbdist fetch log"])
+def test_a_part_that_only_the_ranks_replaced_is_no_conflict(kernel, start):
+    kernel.run("%%prun\nlog = {'losses': [], 'lr': 0}")
+    kernel.run(start)
+    for lr in (1, 2):
+        kernel.run(f"%%prun\nlog['losses'] = [{lr}]")
+        kernel.run(f"log['lr'] = {lr}")
+        quietly(kernel, f"%%prun\nassert log == dict(losses=[{lr}], lr={lr})")
+    kernel.run("log['lr'] = 3; log['losses'].append(9)")
+    assert "--push log" in kernel.run("%%prun\nlog;").text

@@ -232,7 +232,7 @@ class Delivery:
     def _decide(self) -> list[Merge]:
         forced = {number for offer in self._pushed for number in offer.numbers} | {*self._adopted}
         forced |= {item.number for item in self._new}  # A class that the rank had from an argument.
-        merges = []
+        merges, new = [], {id(item.value): item.number for item in self._new}
         for change in self._changes:
             twin = self._adopted.get(change.number) or self._twins.get(change.number)
             is_forced = change.number in forced
@@ -244,7 +244,7 @@ class Delivery:
                 merges.append(Merge(twin, change, Verdict.OVERWRITE))
             else:
                 in_trained = functools.partial(self._is_in_trained_model, change.number)
-                merges.append(merging.decide(self._copies, twin, change, in_trained))
+                merges.append(merging.decide(self._copies, twin, change, in_trained, new))
         return merges
 
     def _is_in_trained_model(self, number: int) -> bool:

@@ -35,11 +35,16 @@ class Merge:
     clash: bool = False  # The rank goes on with something other than the notebook wrote.
 
 
-def decide(copies: Copies, twin: Twin, change: Change, in_trained: Callable[[], bool]) -> Merge:
-    """No tensor of a model that the rank has trained is overwritten or dropped."""
+def decide(
+    copies: Copies, twin: Twin, change: Change, in_trained: Callable[[], bool], new: dict[int, int]
+) -> Merge:
+    """No tensor of a model that the rank has trained is overwritten or dropped.
+
+    `new` has the numbers of the objects that came with the change, by id.
+    """
     if twin.form is Form.ARRAY and (twin.is_disguised or in_trained()):
         return _keep_tensor(copies, twin, change)
-    merge = _decide(copies, twin, change)
+    merge = _decide(copies, twin, change, new)
     if merge.verdict in (Verdict.OVERWRITE, Verdict.MERGE):
         dropped = _dropped(merge)
         if copies.is_trained(dropped) or (any(map(kinds.is_tensor, dropped)) and in_trained()):
@@ -47,7 +52,7 @@ def decide(copies: Copies, twin: Twin, change: Change, in_trained: Callable[[], 
     return merge
 
 
-def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
+def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> Merge:
     written = {key: sure for key, (when, sure) in change.written.items() if when > twin.version}
     if not copies.is_work(twin):
         return Merge(twin, change, Verdict.OVERWRITE)
@@ -60,7 +65,7 @@ def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
     theirs = by_key(_outline(copies, twin, change.body), twin)
     if base is None or ours is None or theirs is None or ... in written:
         return Merge(twin, change, Verdict.KEEP, clash=True)
-    different = _differing(base, theirs)
+    different = _differing(base, theirs) - _sent_again(twin, base, change.body, new)
     sure = {key for key, surely in written.items() if surely or key in different}
     notebooks = different | written.keys()
     # An item of a list may have moved, unless it was assigned by its index.
@@ -68,6 +73,13 @@ def _decide(copies: Copies, twin: Twin, change: Change) -> Merge:
         return Merge(twin, change, Verdict.KEEP, clash=True)
     clashing = (notebooks & _differing(base, ours)) - sure
     return Merge(twin, change, Verdict.MERGE, frozenset(notebooks - clashing), bool(clashing))
+
+
+def _sent_again(twin: Twin, base: dict[Any, Any], body: Any, new: dict[int, int]) -> set[Any]:
+    """The keys under which the notebook has the same object still, which the rank has let go."""
+    own = {alias: child.number for child in twin.children for alias in child.aliases}
+    numbers = {key: new[id(item)] for key, item in _items(body).items() if id(item) in new}
+    return {key for key, n in numbers.items() if base.get(key) in ((..., n), (..., own.get(n, n)))}
 
 
 def _keep_tensor(copies: Copies, twin: Twin, change: Change) -> Merge:
