@@ -12,7 +12,7 @@ import pickle
 import sys
 from collections import deque
 from collections.abc import Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from nbdist.values import kinds
@@ -44,6 +44,8 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
         return _own, (*home[1:], type(value).__qualname__)
     if hasattr(type(value), "write") and (name := stream_name(value)):
         return getattr, (sys, name)
+    if type(value) is MethodType and (name := stream_name(value.__self__)):
+        return operator.attrgetter(f"{name}.{value.__name__}"), (sys,)  # Its class is another.
     if type(value) is FunctionType and value.__qualname__ == _IPYTHONS_WRITE:
         channel = inspect.getclosurevars(value).nonlocals["channel"]
         return operator.attrgetter(f"{channel}.write"), (sys,)
