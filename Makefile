@@ -2,17 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 HOSTED = $(VENV)-hosted
 BIN = $(VENV)/bin
+SLOW = slow or browser or multihost
 # The kernel that notebooks name is whichever `python` comes first.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-integration test-hosted lint lab bench bench-faults check-gpu
+.PHONY: demo test test-slow test-integration test-hosted lint lab bench bench-faults check-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/python -m tests.notebooks notebooks/quickstart.ipynb
 
 # A file's tests share a pool, so they stay in one process.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not integration"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not ($(SLOW) or integration)"
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "($(SLOW)) and not integration"
 
 test-integration: $(VENV)/.integration
 	$(BIN)/pytest -m integration

@@ -27,6 +27,7 @@ def anchors(page):
     ],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_examples_run(page, new_kernel):
     kernel = new_kernel(CUDA_VISIBLE_DEVICES="")
     for example in examples(page):

@@ -20,6 +20,7 @@ NEEDS_LIBRARIES = {"finetune_fsdp", "sweep"}
         for path in sorted(FOLDER.glob("*.ipynb"))
     ],
 )
+@pytest.mark.slow
 def test_notebook(name, tmp_path):
     path = FOLDER / f"{name}.ipynb"
     if 0 < len(discover().gpus) < 4:  # As the quickstart says to.

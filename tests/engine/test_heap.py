@@ -10,6 +10,14 @@ import pytest
 from nbdist.engine.groups import heap
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """As on a rank, what the imports made is not searched."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def closure(value):
     return lambda: value
 

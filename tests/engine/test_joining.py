@@ -12,6 +12,8 @@ from nbdist.errors import NbdistError
 from nbdist.wire import messages as m
 from tests.engine.driving import USE_EVERY_DESCRIPTOR, WORKERS, Ranks
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = "import os, signal, time, nbdist, torch, torch.distributed as dist"
 SETUP = f"""
 {IMPORTS}

@@ -31,6 +31,7 @@ def are_gone(processes):
 
 
 @pytest.mark.timeout(180 * ROUNDS)
+@pytest.mark.slow
 def test_a_kernel_is_killed_at_random_moments(new_kernel):
     chance = random.Random(0)
 

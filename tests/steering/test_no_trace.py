@@ -48,6 +48,7 @@ LOOKS = {
 
 
 @pytest.mark.parametrize("kind", ["DDP", "FSDP2"])
+@pytest.mark.slow
 def test_fifty_looks_leave_no_trace(jobs, kind):
     jobs.kernel.run(f"%%prun\n{RUN}")
     jobs.start(f"run({kind!r}, steps())", "--out looked")

@@ -83,6 +83,7 @@ def test_on_a_pools_ranks_it_uses_their_group(pool):
         pool.run(inside, backend="nccl")
 
 
+@pytest.mark.slow
 def test_two_nodes_form_one_group_and_a_failure_ends_both(weights, meeting):
     results = {}
 

@@ -197,6 +197,7 @@ def test_without_room_in_shared_memory_values_travel_in_pieces(pool, monkeypatch
         pool.run(lambda _: setattr(Segment, "shared", Segment.real))
 
 
+@pytest.mark.slow
 def test_a_3_gib_tensor_goes_and_returns_with_progress(pool, monkeypatch):
     statuses = []
     monkeypatch.setattr(Console, "status", lambda _, text: statuses.append(text))
