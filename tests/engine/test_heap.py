@@ -111,8 +111,9 @@ def test_every_holder_gets_the_successor_even_one_that_gc_ignores(hold, find):
 
 
 def test_the_slow_search_is_spared_when_every_holder_is_known(monkeypatch):
-    monkeypatch.delattr(heap, "_hidden_containers")
+    monkeypatch.delattr(heap, "_all_hidden")
     old, new = [object()], object()
-    held = [old[0], old[0]]
-    heap.repoint(old, [new])
-    assert held == [new, new]
+    held, near = [old[0], old[0]], [{"mesh": {"0": old[0]}}]
+    gc.collect()
+    heap.repoint(old, [new], near)
+    assert held == [new, new] and near == [{"mesh": {"0": new}}]

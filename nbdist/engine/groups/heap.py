@@ -7,20 +7,25 @@ import ctypes
 import gc
 import sys
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from gc import get_referents
 from itertools import compress, filterfalse
+from traceback import walk_stack
 from types import CellType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
 from typing import Any
 
+from nbdist.wire.twins import reach
+
 _IMMUTABLE = (tuple, frozenset, MethodType)
+_NEARBY = 20_000  # Objects.
 
 
 def instances(*kinds: type) -> list[Any]:
     everything = gc.get_objects()
-    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
-    return _of_types(everything, wanted)
+    types = list(map(type, everything))
+    wanted = {kind for kind in set(types) if issubclass(kind, kinds)}
+    return list(compress(everything, map(wanted.__contains__, types)))
 
 
 def _of_types(values: list[Any], kinds: set[type]) -> list[Any]:
@@ -28,16 +33,18 @@ def _of_types(values: list[Any], kinds: set[type]) -> list[Any]:
     return list(compress(values, map(kinds.__contains__, map(type, values))))
 
 
-def repoint(old: list[Any], successors: list[Any]) -> None:
-    """Make whatever holds an old object hold its successor, wherever Python lets us."""
-    hidden = None
+def repoint(old: list[Any], successors: list[Any], near: Iterable[Any] = ()) -> None:
+    """Make whatever holds an old object hold its successor, wherever Python lets us.
+
+    What `near` reaches is searched before the rest, which takes ten times as long.
+    """
     while old and _has_other_holders(old, []):
         new = dict(zip(map(id, old), successors, strict=True))
         holders = _holders(old, gc.get_referrers(*old))
         if _has_other_holders(old, holders):
-            hidden = _hidden_containers() if hidden is None else hidden
-            holders += _holders(old, hidden)
-        holders = list({id(holder): holder for holder in holders if holder is not hidden}.values())
+            holders = _distinct(holders + _holders(old, _hidden_nearby(near, holders)))
+        if _has_other_holders(old, holders):
+            holders = _distinct(holders + _holders(old, _all_hidden()))
         # What cannot change is itself replaced in the next round.
         old = [holder for holder in holders if issubclass(type(holder), _IMMUTABLE)]
         successors = [_rebuilt(holder, partial(_successor, new)) for holder in old]
@@ -64,21 +71,30 @@ def _has_other_holders(old: list[Any], holders: list[Any]) -> bool:
     return any(sys.getrefcount(item) - seen[id(item)] != usual for item in old)
 
 
-def _hidden_containers() -> list[Any]:
-    """What gc.get_referrers misses.
+def _hidden_nearby(near: Iterable[Any], holders: list[Any]) -> list[Any]:
+    """A failed call's frame may hold a group, and then its callers' keyword arguments may too."""
+    callers = [f for frame in _of_types(holders, {FrameType}) for f, _ in walk_stack(frame)]
+    return _untracked_below([*holders, *callers, *reach(near, _NEARBY).values()])
 
-    It does not track dicts and tuples that hold only untracked objects, as groups are. And the
-    modules that the keeper imported are frozen.
-    """
+
+def _all_hidden() -> list[Any]:
+    """gc.get_referrers also misses the modules that the keeper imported, which are frozen."""
     modules = _of_types(get_referents(*list(sys.modules.values())), {dict})
-    frozen = [*modules, *_of_types(get_referents(*modules), {dict, list, set})]
-    found: dict[int, Any] = dict(zip(map(id, frozen), frozen, strict=True))
-    level = gc.get_objects() + frozen
+    frozen = _distinct([*modules, *_of_types(get_referents(*modules), {dict, list, set})])
+    return frozen + _untracked_below(gc.get_objects() + frozen)
+
+
+def _untracked_below(level: list[Any]) -> list[Any]:
+    """gc does not track a dict or a tuple that holds only untracked objects, as groups are."""
+    found: list[Any] = []
     while level:
-        level = list(filterfalse(gc.is_tracked, _of_types(get_referents(*level), {dict, tuple})))
-        level = list(dict(zip(map(id, level), level, strict=True)).values())
-        found.update(zip(map(id, level), level, strict=True))
-    return list(found.values())
+        inside = _of_types(get_referents(*level), {dict, tuple})
+        found += (level := _distinct(list(filterfalse(gc.is_tracked, inside))))
+    return _distinct(found)
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list(dict(zip(map(id, values), values, strict=True)).values())
 
 
 def _rebuilt(holder: Any, successor: Callable[[Any], Any]) -> Any:

@@ -21,11 +21,13 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed.nn  # Imported later, its default arguments would hold the first group.
 
 from nbdist.engine import threads
 from nbdist.engine.groups import c10d, dead, descriptors, graphs, heap
 from nbdist.engine.groups.breaker import Breaker
 from nbdist.engine.groups.messaging import Messaging
+from nbdist.wire.codec import main_namespace
 from nbdist.wire.launch import Address, RankSpec
 from nbdist.wire.messages import Layout
 from nbdist.wire.traffic import NEW_GROUP, GroupSpec, Operation, Traffic
@@ -107,7 +109,8 @@ class Groups:
         self._joined_at, self._left = time.time_ns(), False
         self._retired += map(c10d.backends, old.values())
         names = old.keys() & new.keys()
-        heap.repoint([old.pop(name) for name in names], [new[name] for name in names])
+        successors = [new[name] for name in names]
+        heap.repoint([old.pop(name) for name in names], successors, main_namespace().values())
 
     def _connect(self, address: Address, layout: Layout) -> None:
         descriptors.require(self._spec.world_size)
