@@ -30,6 +30,9 @@ class Courier:
     async def send(self, rank: int, packages: Iterable[Package]) -> tuple[Parcel, ...]:
         parcels = []
         for package in packages:
+            if package.parcel.is_inline:
+                parcels.append(package.parcel)
+                continue
             pairs = zip(package.segments, package.parcel.labels, strict=True)
             labels = [await self._place(rank, segment, label) for segment, label in pairs]
             parcels.append(replace(package.parcel, labels=tuple(labels)))

@@ -13,18 +13,9 @@ import zmq
 from nbdist.errors import NbdistError
 from nbdist.wire import messages as m
 from nbdist.wire import sockets
-from nbdist.wire.catalog import SyncCatalog
 from nbdist.wire.launch import MAGIC, OWNER
-from nbdist.wire.memory import TakeCensus
-from nbdist.wire.traces import ReadClock, RecordsJob, TakeTrace
 
 T = TypeVar("T")
-_SIDE_THREAD = (
-    *(m.Probe, m.Pulse, m.Weigh, m.ListNames, m.FreeCache, m.Interrupt, m.Abort, m.Answer),
-    *(m.Hold, m.Introduce),
-    *(m.Fetch, m.Piece, m.Release, m.Spawn, m.Kill, m.Sample, m.Knock, m.EndRanks, m.FindChange),
-    *(TakeCensus, ReadClock, RecordsJob, TakeTrace, SyncCatalog),
-)
 
 
 class Gone(NbdistError):
@@ -65,8 +56,8 @@ class Link:
     def tell(self, address: bytes, request: m.Request[Any], number: int = 0) -> None:
         if self._control.closed:
             return self.give_up("the pool is stopped")
-        socket = self._control if isinstance(request, _SIDE_THREAD) else self._direct
-        socket.send_multipart([address, MAGIC, pickle.dumps((number, request), protocol=5)])
+        socket = self._control if isinstance(request, m.Urgent) else self._direct
+        sockets.send(socket, address, MAGIC, pickle.dumps((number, request), protocol=5))
         if socket is self._control:  # Sending can swallow zmq's signal that a message has come.
             self._loop.call_soon(self._receive)
         return None
@@ -78,12 +69,9 @@ class Link:
                 future.set_exception(Gone(why))
 
     def _receive(self) -> None:
-        if self._control.closed:
+        if self._control.closed or not sockets.has_message(self._control):
             return
-        try:
-            keeper, _, source, data = self._control.recv_multipart(zmq.NOBLOCK)
-        except zmq.Again:
-            return
+        keeper, _, source, data = self._control.recv_multipart()
         self._loop.call_soon(self._receive)  # One at a time, so that a flood starves nothing.
         self.heard.add(keeper)
         event = pickle.loads(data)

@@ -190,6 +190,9 @@ class Rank:
             case m.Probe():
                 self._metrics.send_arrived()
                 return self._snapshot()
+            case m.Locate():
+                self._metrics.send_arrived()
+                return stack.visible(stack.main_thread_frames())
             case m.Pulse():
                 return None
             case m.Interrupt(stamp):

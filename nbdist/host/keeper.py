@@ -129,7 +129,7 @@ class Keeper:
 
     def _send(self, source: bytes, event: bytes) -> None:
         if not self._is_ending:
-            self._socket.send_multipart([OWNER, MAGIC, source, event])
+            sockets.send(self._socket, OWNER, MAGIC, source, event)
 
     def _end_ranks(self) -> None:
         """Returns when they have ended, or their time is up."""

@@ -216,8 +216,8 @@ class Observer:
             frozenset(
                 n.number for n in own if n.form is Form.ARRAY and kinds.is_parameter(n.get())
             ),
-            any(n.form is Form.OPAQUE and kinds.is_random_generator(n.get()) for n in nodes),
-            any(n.form is Form.ARRAY and _has_gradient_hook(n.get()) for n in nodes),
+            any(map(kinds.is_random_generator, _values(nodes, Form.OPAQUE))),
+            any(map(_has_gradient_hook, _values(nodes, Form.ARRAY))),
         )
         self._sum_up(look.group, homes)
         return look
@@ -344,6 +344,10 @@ class Observer:
         self.table.sweep(surely=bool(roots))
         if roots:
             self.table.sweep_cycles(roots, list(self.namespace.values()))
+
+
+def _values(nodes: list[Node], form: Form) -> list[Any]:
+    return [node.get() for node in nodes if node.form is form]
 
 
 def _is_keyed(node: Node) -> bool:

@@ -28,7 +28,7 @@ from nbdist.wire.catalog import Catalog, Report, SyncCatalog, newest
 from nbdist.wire.memory import Census, TakeCensus
 from nbdist.wire.offers import Introduction
 from nbdist.wire.traces import RankTrace, RecordsJob, TakeTrace
-from nbdist.wire.traffic import Snapshot
+from nbdist.wire.traffic import Frame, Snapshot
 
 _ANSWER_SECONDS = 0.3
 _STACKS_SECONDS = 2.0
@@ -175,7 +175,8 @@ class Control:
     def stacks(self) -> dict[int, Snapshot | None]:
         """None is a rank that did not answer."""
         ranks = range(len(self._cluster.members))
-        found = loop.schedule(self.snapshots(ranks, _STACKS_SECONDS)).result()
+        asking = self._poller.ranks(dict.fromkeys(ranks, m.Probe()), _STACKS_SECONDS)
+        found = loop.schedule(asking).result()
         return {rank: found.get(rank) for rank in ranks}
 
     def introductions(self) -> dict[int, Introduction]:
@@ -207,10 +208,8 @@ class Control:
         request = TakeTrace(key, zero, with_events)
         return loop.schedule(traces.gather(self._cluster, ranks, request)).result()
 
-    async def snapshots(
-        self, ranks: Iterable[int], seconds: float = _ANSWER_SECONDS
-    ) -> dict[int, Snapshot]:
-        return await self._poller.ranks(dict.fromkeys(ranks, m.Probe()), seconds)
+    async def places(self, ranks: Iterable[int]) -> dict[int, tuple[Frame, ...]]:
+        return await self._poller.ranks(dict.fromkeys(ranks, m.Locate()), _ANSWER_SECONDS)
 
     async def holdings(self, ranks: Iterable[int]) -> dict[int, m.Holdings]:
         return await self._poller.ranks(dict.fromkeys(ranks, m.Weigh()), _ANSWER_SECONDS)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 from nbdist.errors import SpecError
-from nbdist.wire.messages import Request
+from nbdist.wire.messages import Request, Urgent
 
 UNNAMED = "unnamed"
 AUTOMATIC = "death-"
@@ -132,7 +132,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class SyncCatalog(Request[Catalog]):
+class SyncCatalog(Urgent[Catalog]):
     """It takes this one if it is newer, and answers with the one that it then has."""
 
     catalog: Catalog = field(default_factory=Catalog)

@@ -20,7 +20,7 @@ import cloudpickle
 
 from nbdist.wire import residents, scopes
 
-_libraries = {"IPKernelApp", "Comm", "nbdist"}  # It grows, as this is asked before every call.
+_OWN = {"IPKernelApp", "Comm", "nbdist"}
 
 
 class Outlet(NamedTuple):
@@ -42,21 +42,25 @@ class Setup(NamedTuple):
 def read() -> dict[str, Setup]:
     """By name. The root's is "", and its level is a switch of its own."""
     found = {"": Setup(outlets=_outlets(logging.root))}
-    for name, logger in list(logging.root.manager.loggerDict.items()):
-        if not isinstance(logger, logging.Logger) or not (logger.level or logger.handlers):
-            continue
-        if not _is_a_librarys(name):
+    known = logging.root.manager.loggerDict
+    for name in _users_names(len(known), len(sys.modules)):
+        logger = known.get(name)
+        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers):
             filters = tuple(map(_packed, logger.filters))
             found[name] = Setup(logger.level, logger.propagate, _outlets(logger), filters)
     return {name: setup for name, setup in found.items() if setup != Setup()}
 
 
-def _is_a_librarys(name: str) -> bool:
-    package = name.partition(".")[0]
-    is_news = package not in _libraries and package in sys.modules and package != "__main__"
-    if is_news and not scopes.is_users_module(package):
-        _libraries.add(package)
-    return package in _libraries
+@functools.lru_cache(maxsize=1)
+def _users_names(loggers: int, modules: int) -> list[str]:
+    """This is asked before every call, and changes only with these two counts."""
+    names = list(logging.root.manager.loggerDict)
+    return [name for name in names if not _is_a_librarys(name.partition(".")[0])]
+
+
+def _is_a_librarys(package: str) -> bool:
+    is_module = package in sys.modules and package != "__main__"
+    return package in _OWN or (is_module and not scopes.is_users_module(package))
 
 
 def _outlets(logger: logging.Logger) -> tuple[Outlet, ...]:

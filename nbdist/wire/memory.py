@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from nbdist.wire.messages import Request
+from nbdist.wire.messages import Urgent
 
 HOST = "cpu"
 
@@ -66,7 +66,7 @@ class Census:
 
 
 @dataclass(frozen=True)
-class TakeCensus(Request[Census]):
+class TakeCensus(Urgent[Census]):
     """For the side thread."""
 
 

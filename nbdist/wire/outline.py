@@ -82,6 +82,8 @@ class Outliner:
 
     def outline(self, value: Any, form: Form) -> Any:
         """Raises what pickling would."""
+        if type(value) is dict or type(value) is list:  # There may be a great many.
+            return self.of_contents(value)
         if form is Form.ARRAY:
             return self._hash(Hasher(self._namespace), value)
         if form is Form.OPAQUE:

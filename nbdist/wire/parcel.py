@@ -13,7 +13,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +78,8 @@ class Parcel:
             else Segment.attach(label)
             for label in self.labels
         ]
-        package.parcel = Parcel(tuple(segment.label for segment in package.segments), self.spans)
+        labels = (segment.label for segment in package.segments)
+        package.parcel = self if self.is_inline else Parcel(tuple(labels), self.spans)
         return package
 
 
@@ -87,7 +87,7 @@ class Segment:
     """A run of bytes, in shared memory if `fd` is set."""
 
     def __init__(self, size: int, *, fd: int | None = None, data: Any = None) -> None:
-        self.id = uuid.uuid4().hex
+        self.id = os.urandom(16).hex()
         self.size = size
         self.fd = fd
         self._data = bytearray(size) if fd is None and data is None else data
@@ -170,6 +170,10 @@ class Package:
 
     def __init__(self, buffers: Sequence[memoryview], *, lend: bool = False) -> None:
         """With `lend`, large buffers are not copied, and must not change while it lives."""
+        if len(buffers) == 1 and (size := len(buffers[0])) <= _INLINE_BYTES:  # As most are.
+            self.segments = [Segment(size, data=bytes(buffers[0]))]
+            self.parcel = Parcel((self.segments[0].label,), (((0, 0, size),),))
+            return
         lent = {i: b for i, b in enumerate(buffers) if lend and len(b) >= MAPPED_BYTES}
         buffers = [buffer for index, buffer in enumerate(buffers) if index not in lent]
         # A large buffer gets segments of its own, so that it is freed on its own.

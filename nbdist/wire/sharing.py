@@ -60,7 +60,9 @@ class Writer(Encoder):
     def finish(self) -> list[memoryview]:
         self._whole = None
         self.dump(None)
-        self.dump(list(map(tuple, self.new.values())))
+        new = self.new.values()
+        # Only the values need our pickler, which is asked about each object that it meets.
+        self.dump((pickle.dumps([item[:-1] for item in new]), [item.value for item in new]))
         return self.buffers()
 
     def persistent_id(self, value: Any) -> int | None:
@@ -95,4 +97,6 @@ class Reader(pickle.Unpickler):
         return [Change(*fields) for fields in iter(self.load, None)]
 
     def new(self) -> list[New]:
-        return [New(*fields) for fields in self.load()]
+        records, values = self.load()
+        pairs = zip(pickle.loads(records), values, strict=True)
+        return [New._make((*fields, value)) for fields, value in pairs]

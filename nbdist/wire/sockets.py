@@ -12,6 +12,7 @@ from nbdist.wire.launch import SILENCE_SECONDS
 HEADER = struct.Struct("!IB")  # The size of what follows, and one of these:
 EVENT, EVENT_IN_ORDER, QUESTION = range(3)  # The last two wait: for a dot, and for an answer.
 KEEPER = b"keeper"  # Stands where a rank's number does, in a keeper's own events.
+_MORE, _READABLE = int(zmq.SNDMORE), int(zmq.POLLIN)  # Combining zmq's enums is slower than a send.
 
 
 def connect(
@@ -30,3 +31,13 @@ def connect(
     socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     socket.connect(f"{info['interface']}:{info[queue]}")
     return socket
+
+
+def send(socket: zmq.Socket[Any], *frames: bytes) -> None:
+    for frame in frames[:-1]:
+        socket.send(frame, _MORE)
+    socket.send(frames[-1])
+
+
+def has_message(socket: zmq.Socket[Any]) -> bool:
+    return bool(int(socket.get(zmq.EVENTS)) & _READABLE)

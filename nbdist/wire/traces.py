@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nbdist.wire.messages import Request
+from nbdist.wire.messages import Request, Urgent
 from nbdist.wire.traffic import Frame
 
 if TYPE_CHECKING:  # Importing NumPy would hold up a pool's start.
@@ -73,12 +73,12 @@ class RankTrace:
 
 
 @dataclass(frozen=True)
-class ReadClock(Request[float]):
+class ReadClock(Urgent[float]):
     pass
 
 
 @dataclass(frozen=True)
-class RecordsJob(Request[bool]):
+class RecordsJob(Urgent[bool]):
     """Whether a running job's window is still to fill."""
 
 
@@ -88,7 +88,7 @@ class StopTrace(Request[None]):
 
 
 @dataclass(frozen=True)
-class TakeTrace(Request[RankTrace | str | None]):
+class TakeTrace(Urgent[RankTrace | str | None]):
     """For the side thread, once the recording has ended. Text says why it could not be made."""
 
     key: str

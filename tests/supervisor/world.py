@@ -192,7 +192,7 @@ class World:
                 assert call.programs[rank] in ("barrier", "train")
                 assert not {"compute", "native", "drift"} & set(own)
         if process := self.processes[rank]:
-            on_side = isinstance(request, (m.Probe, m.Pulse, m.Interrupt, m.Abort, m.Hold))
+            on_side = isinstance(request, m.Urgent)
             (process.side if on_side else process.main).append((ask, request))
 
     def pass_on(self, rank):

@@ -3,20 +3,20 @@ from dataclasses import replace
 from nbdist.devices.device import Device
 from nbdist.notebook.widget.monitor import HISTORY_SECONDS, History, RankView, stragglers
 from nbdist.supervisor.deadlock import Wait
-from nbdist.wire.traffic import Frame, Snapshot
+from nbdist.wire.traffic import Frame
 
 RUNNING = RankView(0, "node", Device(0, "CPU", None), "running")
 
 
 def at(line, library_line=1):
     library = Frame("/venv/site-packages/torch/x.py", library_line, "f", "")
-    return Snapshot(stack=(Frame("<cell>", line, "<module>", "work()"), library))
+    return Frame("<cell>", line, "<module>", "work()"), library
 
 
 def test_a_line_is_timed_for_as_long_as_the_users_code_is_on_it():
     history = History()
     samples = [(100, at(3)), (101, at(3, 9)), (102, None), (103, at(4))]
-    views = [history.extend(RUNNING, now, snapshot, awaited=False) for now, snapshot in samples]
+    views = [history.extend(RUNNING, now, stack, awaited=False) for now, stack in samples]
     assert [(v.line.line, v.line_seconds) for v in views] == [(3, 0), (3, 1), (3, 2), (4, 0)]
     assert history.extend(replace(RUNNING, state="idle"), 104, None, awaited=False).line is None
 

@@ -84,7 +84,7 @@ class Copies:
         outliner = self.outliner
         outliner.children, outliner.homes, outliner.size = [], set(), 0
         try:
-            return outliner.outline(kinds.local_part(value), form)
+            return outliner.outline(kinds.local_part(value) if form is Form.ARRAY else value, form)
         except Exception:  # The rank has put something in it that cannot be pickled.
             return b"unpicklable"
 
@@ -130,16 +130,15 @@ class Copies:
 
     def glance(self, groups: list[list[Twin]]) -> set[int]:
         """Those that have newly changed, as far as a few microseconds for each can tell."""
-        found = []
+        found, array = [], Form.ARRAY
         share = max(GLANCE_OBJECTS // max(len(groups), 1), 16)
         for group in groups:
-            twins = [twin for twin in group if not twin.is_changed and twin.get() is not None]
-            arrays = [twin for twin in twins if twin.form is Form.ARRAY]
-            others = [twin for twin in twins if twin.form is not Form.ARRAY]
+            arrays = list(filter(_is_unchanged, (t for t in group if t.form is array)))
+            others = filter(_is_unchanged, (t for t in group if t.form is not array))
             sampled = arrays[:: len(arrays) // _SAMPLED_ARRAYS + 1]
             new = [twin for twin in arrays if _count(twin.get()) != twin.count]
             new += [twin for twin in sampled if _sample(twin.get()) != twin.sample]
-            new += filter(self._seems_changed, others[:share])
+            new += filter(self._seems_changed, itertools.islice(others, share))
             for twin in new:
                 twin.is_changed = True
             found += new
@@ -168,8 +167,13 @@ class Copies:
         return frozenset(number for number in dropped if number not in self.table.by_number)
 
 
+def _is_unchanged(twin: Twin) -> bool:
+    return not twin.is_changed and twin.get() is not None
+
+
 def has_weights(inside: Iterable[Any]) -> bool:
-    return any(kinds.is_optimizer(item) or kinds.is_model(item) for item in inside)
+    others = (item for item in inside if type(item) not in (dict, list, tuple))
+    return any(kinds.is_optimizer(item) or kinds.is_model(item) for item in others)
 
 
 def by_key(outline: Any, twin: Twin) -> dict[Any, Any] | None:
@@ -195,12 +199,13 @@ def _memory(array: Any) -> tuple[int, int] | None:
 def _count(array: Any) -> Any:
     if not kinds.is_tensor(array):
         return None
-    with contextlib.suppress(RuntimeError, ValueError):  # An inference or sparse tensor.
+    try:
         # A fused optimizer's step does not count, and a tensor on a GPU is not sampled.
         trains = array.is_cuda and array.is_leaf and array.grad is not None
         local = kinds.local_part(array)
         return array._version, local._version, local.data_ptr(), trains
-    return None
+    except (RuntimeError, ValueError):  # An inference or sparse tensor.
+        return None
 
 
 def _sample(array: Any) -> Any:

@@ -66,7 +66,7 @@ class World:
 
     def tidy(self) -> None:
         """Once no thread of a solo call is left, torch is as it was, and a step pays nothing."""
-        if not any(thread in self._threads for thread in threading.enumerate()):
+        if not self._threads or self._threads.isdisjoint(threading.enumerate()):
             internals._world, internals._rank_not_in_group = _pools, self._is_not_a_member
 
     def _divide(self) -> None:

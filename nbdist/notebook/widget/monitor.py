@@ -21,7 +21,7 @@ from nbdist.supervisor.places import users_frame
 from nbdist.supervisor.state import Status
 from nbdist.wire import messages as m
 from nbdist.wire.memory import Census, Holder
-from nbdist.wire.traffic import Frame, Snapshot
+from nbdist.wire.traffic import Frame
 
 if TYPE_CHECKING:
     from nbdist.pool.device_pool import DevicePool
@@ -75,15 +75,15 @@ class History:
         self._was_awaited = False
 
     def extend(
-        self, view: RankView, now: float, snapshot: Snapshot | None, *, awaited: bool
+        self, view: RankView, now: float, seen: tuple[Frame, ...] | None, *, awaited: bool
     ) -> RankView:
         """Remember `view`, and return it with what takes more than one sample to know."""
         self._readings.append((now, view.reading))
         while now - self._readings[0][0] > HISTORY_SECONDS:
             self._readings.popleft()
         busy = view.state in (state.value for state in _BUSY)
-        if snapshot or not busy or not self._heard:
-            stack = snapshot.stack if snapshot and busy else ()
+        if seen is not None or not busy or not self._heard:
+            stack = seen if seen and busy else ()
             if _line(stack) != _line(self._stack):
                 self._line_since = now
             self._stack, self._heard = stack, now
@@ -137,7 +137,7 @@ class Monitor:
             control.readings(),
             control.holdings(x.rank for x in before.ranks if x.device.is_gpu),
             control.censuses(x.rank for x in before.ranks if self._is_due_a_listing(x)),
-            control.snapshots(x.rank for x in before.ranks if x.status in _BUSY),
+            control.places(x.rank for x in before.ranks if x.status in _BUSY),
         )
         now, ranks = time.monotonic(), control.status().ranks
         awaited = stragglers({x.rank: x.wait for x in ranks if x.wait})
