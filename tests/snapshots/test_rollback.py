@@ -109,17 +109,22 @@ def loop(local_rank, spoil):
 
 
 def test_replicas_are_kept_once_unless_they_differ(kernel, training):
-    size = "pool._control.catalog().records[-1].slot.size"
+    def check():
+        """Twice, since a repeated snapshot starts from what the last one found."""
+        for _ in range(2):
+            before = training.mark()
+            kernel.run("%nbdist snapshot")
+            training.train(1)
+            kernel.run("%nbdist rollback")
+            assert training.mark() == before
+            yield kernel.eval("pool._control.catalog().records[-1].slot.size") / WEIGHT_BYTES
+            training.train(1)
+
     training.build()
     training.train(1)
-    kernel.run("%nbdist snapshot")
-    assert 3 * WEIGHT_BYTES < kernel.eval(size) < 3.5 * WEIGHT_BYTES
-    parted = kernel.ranks(f"model.module[4].weight.data[300, 7] += rank\nmark({STATE})")
-    kernel.run("%nbdist snapshot")
-    assert kernel.eval(size) > 5 * WEIGHT_BYTES
-    training.train(1)
-    kernel.run("%nbdist rollback")
-    assert training.mark() == parted
+    assert all(3 < size < 3.5 for size in check())
+    training.on_ranks("model.module[4].weight.data[300, 7] += rank")
+    assert all(size > 5 for size in check())
 
 
 def test_a_repeated_snapshot_is_of_the_tensors_that_are_there_now(kernel, training):

@@ -16,7 +16,7 @@ import torch
 
 from nbdist.engine import seeding
 from nbdist.engine.snapshots import trainers
-from nbdist.engine.snapshots.packing import Pickled, Table, is_storable
+from nbdist.engine.snapshots.packing import Pickled, Table, Target, is_storable
 from nbdist.engine.snapshots.scope import (
     GENERATOR,
     MODEL,
@@ -109,8 +109,10 @@ class Capture:
         """They tell most entries that differ apart, at no cost."""
         return {name: self.table.sample(own[-1]) for name, own in self.comparable.items()}
 
-    def digests(self, names: Iterable[str]) -> dict[str, bytes]:
-        return {name: self.table.digest(self.comparable[name]) for name in names}
+    def digests(
+        self, names: Iterable[str], targets: Mapping[int, Target] | None = None
+    ) -> dict[str, bytes]:
+        return {name: self.table.digest(self.comparable[name], targets or {}) for name in names}
 
     def _add(self, item: Item) -> None:
         """Nothing is added for an object with no state, such as a loss function."""

@@ -19,6 +19,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_WORDS = 1024
 _SAMPLE_ELEMENTS = 8
 _BUFFER_BYTES = 1 << 16
+_CACHED_BYTES = 1 << 18
 
 
 class Sharding(NamedTuple):
@@ -54,6 +55,26 @@ class Pickled(NamedTuple):
     buffers: list[int]  # Large arrays' bytes are in the table too.
     tensors: list[int]
     trained: list[int]  # Those of the tensors that get gradients.
+
+
+class Target(NamedTuple):
+    """Where a run of a tensor's bytes goes."""
+
+    start: int
+    room: torch.Tensor
+
+    def fill(self, data: torch.Tensor) -> None:
+        self.room.copy_(data[self.start :][: len(self.room)], non_blocking=True)
+
+    def fill_and_hash(self, data: torch.Tensor, hashed: xxhash.xxh3_128) -> None:
+        """It hashes all of `data`."""
+        source, room = data.numpy().data, self.room.numpy().data
+        hashed.update(source[: self.start])
+        run = source[self.start :][: len(room)]
+        for at in range(0, len(room), _CACHED_BYTES):
+            room[at : at + _CACHED_BYTES] = piece = run[at : at + _CACHED_BYTES]
+            hashed.update(piece)
+        hashed.update(source[self.start + len(room) :])
 
 
 def _dtensor() -> Any:
@@ -136,16 +157,26 @@ class Table:
     def sample(self, index: int) -> bytes:
         return self.flat(index)[:_SAMPLE_ELEMENTS].view(torch.uint8).cpu().numpy().tobytes()
 
-    def digest(self, indices: Iterable[int]) -> bytes:
-        """A GPU sends only the sums of each tensor's rows and columns, of 64-bit words."""
+    def bytes_of(self, index: int) -> torch.Tensor:
+        return self.flat(index).view(torch.uint8)
+
+    def digest(self, indices: Iterable[int], targets: Mapping[int, Target]) -> bytes:
+        """It fills these tensors' `targets` on the way, so that memory is read once.
+
+        A GPU sends only the sums of each tensor's rows and columns, of 64-bit words.
+        """
         hashed, sums = xxhash.xxh3_128(), []
         for index in indices:
             hashed.update(repr(self.stored[index][:3]).encode())
-            data = self.flat(index).view(torch.uint8)
-            if data.is_cpu:
-                hashed.update(data.numpy().data)
-            else:
+            data, target = self.bytes_of(index), targets.get(index)
+            if not data.is_cpu:
                 sums += _sums(data)
+                if target:
+                    target.fill(data)
+            elif target:
+                target.fill_and_hash(data, hashed)
+            else:
+                hashed.update(data.numpy().data)
         if sums:
             hashed.update(torch.cat(sums).cpu().numpy().data)
         return hashed.digest()

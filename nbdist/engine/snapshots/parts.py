@@ -16,7 +16,7 @@ import torch
 
 from nbdist.engine.snapshots.entries import Capture, Entry
 from nbdist.engine.snapshots.memory import Block
-from nbdist.engine.snapshots.packing import Stored, Table, Unpacker, identity
+from nbdist.engine.snapshots.packing import Stored, Table, Target, Unpacker, identity
 from nbdist.spmd.where import synchronize_device
 
 _ALIGNMENT = 64
@@ -95,6 +95,7 @@ class Writer:
     """
 
     def __init__(self) -> None:
+        self.alike: list[str] = []  # The entries that were equal on all ranks last time.
         self._size = 0  # Of the part that it wrote last.
         self._last: list[tuple[weakref.ref[torch.Tensor], int, Stored]] = []
         self._ahead: set[tuple[Any, ...]] = set()
@@ -136,14 +137,15 @@ def write_manifest(own: Block, pickled: bytes) -> None:
     own.data.numpy().data[: len(framed)] = framed
 
 
-def write_share(host: Block, table: Table, manifest: Manifest, share: range) -> None:
+def targets(host: Block, table: Table, manifest: Manifest, share: range) -> dict[int, Target]:
+    """For each tensor that lies in this share of the host's part."""
+    found = {}
     for index in manifest.shared:
-        offset, dtype = manifest.offsets[index], table.stored[index].dtype
+        offset = manifest.offsets[index]
         low, high = max(offset, share.start), min(offset + table.tensors[index].nbytes, share.stop)
         if low < high:
-            first, last = ((end - offset) // dtype.itemsize for end in (low, high))
-            source = table.flat(index)[first:last]
-            host.view(low, dtype, source.shape, (1,)).copy_(source, non_blocking=True)
+            found[index] = Target(low - offset, host.data[low:high])
+    return found
 
 
 def read(own: Block, host: Block | None, device: torch.device) -> tuple[Manifest, Unpacker]:

@@ -137,7 +137,7 @@ def _save(
         borrowers = frozenset(range(len(team.hosts))).difference(kept)
         if team.rank in replaced:
             capture.random = b""
-        slot = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
+        slot, _ = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
         taken = [r.name.removeprefix(AUTOMATIC) for r in team.catalog.records if r.is_automatic]
         name = f"{AUTOMATIC}{max(map(int, taken), default=0) + 1}"
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)

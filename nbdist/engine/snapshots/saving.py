@@ -36,23 +36,30 @@ def take(team: Team, writer: Writer, scope: Scope, name: str, only: Sequence[str
     capture = Capture(scope)
     shares_a_host = len(set(team.hosts)) < len(team.hosts)
 
-    def look() -> tuple[list[str], int | None, list[str], dict[str, bytes]]:
+    def look() -> tuple[list[str], int | None, list[str], dict[str, bytes], list[str]]:
         spare = team.catalog.spare
         is_ready = spare and spare.is_written
         writer.start_ahead(open_parts(team, spare)[0] if spare and is_ready else None)
         capture.add_all(only)
         samples = capture.samples() if shares_a_host else {}
-        return [entry.name for entry in capture.entries], capture.steps, capture.notes, samples
+        names = [entry.name for entry in capture.entries]
+        return names, capture.steps, capture.notes, samples, writer.alike
 
-    names, steps, notes, samples = zip(*team.together(look), strict=True)
+    names, steps, notes, samples, earlier = zip(*team.together(look), strict=True)
     if not any(names):
         raise SpecError(
             "the ranks' variables reach no model, optimizer or other object with a state_dict. "
             "Use one in a %%prun cell first, or name plain variables, as in --only weights,step"
         )
-    if alike := equal(samples):  # Replicas can part, and one copy of them would then be wrong.
-        alike = equal(team.together(lambda: capture.digests(alike)))
-    slot = write(team, writer, capture, alike)
+    # Replicas can part, and one copy of them would then be wrong. So each rank hashes all of its
+    # own, and if they were equal last time, it does that while it writes.
+    likely, slot = equal(samples), None
+    if all(last == likely for last in earlier):
+        slot, writer.alike = write(team, writer, capture, likely, checks=True)
+    else:
+        writer.alike = equal(team.together(lambda: capture.digests(likely)))
+    if slot is None or writer.alike != likely:
+        slot, _ = write(team, writer, capture, writer.alike)
     record = Record(name, slot, time.time(), union(names), steps[0])
     team.publish(team.catalog.with_record(record))
     return Report(record, team.gather_notes(list(notes)))
@@ -67,9 +74,18 @@ def equal(digests: Sequence[Mapping[str, bytes]]) -> list[str]:
 
 
 def write(
-    team: Team, writer: Writer, capture: Capture, alike: Collection[str], loan: Loan | None = None
-) -> Slot:
-    """Fills the spare slot. The entries in `alike` are kept once a host."""
+    team: Team,
+    writer: Writer,
+    capture: Capture,
+    alike: Collection[str],
+    loan: Loan | None = None,
+    *,
+    checks: bool = False,
+) -> tuple[Slot, list[str]]:
+    """Fills the spare slot. The entries in `alike` are kept once a host.
+
+    If it `checks`, it also returns those of them that are in fact equal.
+    """
     borrowers = loan.borrowers if loan else frozenset()
     manifest = parts.lay_out(capture, alike)
     if loan:
@@ -82,22 +98,26 @@ def write(
     neighbours = [rank for rank, host in enumerate(team.hosts) if host == team.host]
     writers = set(neighbours) - borrowers
 
-    def fill() -> None:
+    def fill() -> dict[str, bytes]:
         own, host = open_parts(team, slot)
         if team.rank in borrowers:
-            return parts.write_manifest(own, pickled)
+            parts.write_manifest(own, pickled)
+            return {}
         if slot is not spare:
             writer.start_ahead(None)
         writer.write_own(own, capture.table, manifest, pickled)
-        if host:
-            share = parts.share_of(manifest.shared_bytes, team.rank, writers)
-            parts.write_share(host, capture.table, manifest, share)
-        return synchronize_device()
+        share = parts.share_of(manifest.shared_bytes, team.rank, writers)
+        targets = parts.targets(host, capture.table, manifest, share) if host else {}
+        digests = capture.digests(alike, targets) if checks else {}
+        for index in () if checks else targets:
+            targets[index].fill(capture.table.bytes_of(index))
+        synchronize_device()
+        return digests
 
-    team.together(fill)
+    digests = team.together(fill)
     if loan:
         _lend(team, slot, loan)
-    return replace(slot, is_written=True)
+    return replace(slot, is_written=True), equal(digests)
 
 
 def open_parts(team: Team, slot: Slot) -> tuple[Block, Block | None]:
