@@ -10,7 +10,10 @@ from nbdist.names.accounts import Account, Link
 from nbdist.names.modules import ModuleSettings
 from nbdist.names.observer import EVERY_RANK, Binding, Code, Group, Look, Observer
 from nbdist.names.reads import Usage
+from nbdist.values import kinds
 from nbdist.wire import scopes
+
+_SNAPSHOTS = ("snapshot", "rollback")  # They act on variables that their caller does not name.
 
 
 def look_for(binding: Binding | None, rank: int) -> Look | None:
@@ -100,6 +103,8 @@ class Scope:
             found |= sent | set(filter(self.is_notebooks, self.words))
         elif not self.words.isdisjoint(("load", "loads")):  # A pickle finds its classes by name.
             found |= {name for name in sent if isinstance(self.observer.value(name), type)}
+        if not self.words.isdisjoint(_SNAPSHOTS) or not self.names.isdisjoint(_SNAPSHOTS):
+            found |= {n for n in sent if n in self.words or kinds.has_state(self.observer.value(n))}
         return (found | self.modules.reached(self.homes, self.words)) - self.names
 
     def outdated(self) -> frozenset[str]:

@@ -224,5 +224,4 @@ class Control:
 
 def _stateful_names() -> set[str]:
     """The notebook's names that a snapshot would take if the ranks have them."""
-    values = list(codec.main_namespace().items())
-    return {n for n, v in values if hasattr(type(v), "state_dict") or kinds.holds_weights(v)}
+    return {name for name, value in list(codec.main_namespace().items()) if kinds.has_state(value)}

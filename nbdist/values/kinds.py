@@ -105,3 +105,8 @@ def is_random_generator(value: object) -> bool:
         or is_a(value, "numpy.random", "RandomState")
         or is_a(value, "torch", "Generator")
     )
+
+
+def has_state(value: object) -> bool:
+    """Whether a snapshot would take something of it."""
+    return hasattr(type(value), "state_dict") or holds_weights(value)

@@ -20,6 +20,17 @@ def trained(kernel, training):
         kernel.run(cell)
 
 
+@pytest.mark.parametrize("call", ["nbdist.{}()", "from nbdist import {0}\n{0}()"])
+def test_what_the_notebook_did_before_a_call_comes_before_it(kernel, training, call):
+    kernel.run("probe = nn.Linear(1, 1)")
+    training.on_ranks("probe;")
+    kernel.run("probe = nn.Linear(1, 1); bias = probe.bias.item()")
+    training.on_ranks(call.format("snapshot"))
+    kernel.run("probe = nn.Linear(1, 1)")
+    training.on_ranks(call.format("rollback"))
+    quietly(kernel, "%%prun\nassert probe.bias.item() == bias")
+
+
 def test_what_the_notebook_did_before_a_magic_comes_before_it(kernel, training):
     kernel.run("probe = nn.Linear(1, 1); settings = {'lr': 1}; epoch = 1")
     training.on_ranks("probe, settings;")
