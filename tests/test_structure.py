@@ -104,7 +104,7 @@ def private_names(tree):
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "around")
         if isinstance(node.args[1], ast.Constant)
     }
-    modules = {part for target in imports(tree) for part in target.split(".")[1:]}
+    modules = {part for target in imports(tree) for part in target.split(".")} - {"_thread"}
     return set(filter(is_private, attributes | by_string | modules))
 
 

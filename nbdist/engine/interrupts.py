@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from nbdist.errors import is_library, is_plumbing
+from nbdist.wire import sigint
 
 _IMPORT_SECONDS = 10
 _ASK_AGAIN_SECONDS = 0.05
@@ -28,7 +29,7 @@ class Interrupts:
         self._waits_until = 0.0  # For an import to end.
 
     def install(self) -> None:
-        signal.signal(signal.SIGINT, self._on_signal)
+        sigint.handle_with(self._on_signal)
 
     def request(self, stamp: int) -> None:
         """From the side thread. The call may not have started yet, or may be over."""

@@ -24,6 +24,7 @@ from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
 
 from nbdist.engine.adapters.patching import around
+from nbdist.wire import sockets
 from nbdist.wire.launch import MAGIC, HostSpec, RankSpec
 from nbdist.wire.messages import Publish
 
@@ -170,10 +171,19 @@ def _leave_out_own_exit_handlers() -> None:
 
 
 def _divert(stream: Any, handle: Handler) -> Callable[[list[Any]], Any]:
-    jupyter = stream._recv_callback
+    jupyter, socket = stream._recv_callback, stream.socket
 
     def dispatch(frames: list[Any]) -> Any:
         return handle(frames[-1].bytes) if _is_ours(frames) else jupyter(frames)
 
+    def on_events(fd: Any, events: int) -> None:
+        """The stream's own handler is slow, so it gets only what is left after one message."""
+        if sockets.has_message(socket):
+            stream._run_callback(dispatch, socket.recv_multipart(copy=False))
+        if not socket.closed and (stream.sending() or sockets.has_message(socket)):
+            stream.io_loop.add_callback(stream._handle_events, fd, events)
+
     stream.on_recv(dispatch, copy=False)
+    stream.io_loop.remove_handler(socket)
+    stream.io_loop.add_handler(socket, on_events, stream.io_loop.READ)
     return dispatch

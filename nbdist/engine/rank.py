@@ -52,6 +52,7 @@ from nbdist.wire import arrays
 from nbdist.wire import messages as m
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.memory import TakeCensus
+from nbdist.wire.sockets import AFTER_OUTPUT, EVENT
 from nbdist.wire.traces import ReadClock, RecordsJob, StopTrace, TakeTrace
 from nbdist.wire.traffic import Snapshot, Traffic
 
@@ -114,7 +115,7 @@ class Rank:
         context.bind(device, gpus, self._metrics.record)
 
     def on_main_thread(self, data: bytes) -> None:
-        self._answer(data, self._main, in_order=True)
+        self._answer(data, self._main, AFTER_OUTPUT)
 
     def on_side_thread(self, data: bytes) -> None:
         if not self._side_is_bound:  # A thread starts on GPU 0, and would open a context there.
@@ -122,21 +123,21 @@ class Rank:
             use_own_device()
             if self._device.type == "cuda":
                 graphs.spare_captures()
-        self._answer(data, self._side, in_order=False)
+        self._answer(data, self._side, EVENT)
 
-    def _answer(self, data: bytes, handle: Callable[[Any], Any], in_order: bool) -> None:
+    def _answer(self, data: bytes, handle: Callable[[Any], Any], kind: int) -> None:
         ask, request = pickle.loads(data)
-        self._reply(ask, lambda: handle(request), in_order)
+        self._reply(ask, lambda: handle(request), kind)
 
-    def _reply(self, ask: int, answer: Callable[[], Any], in_order: bool) -> None:
+    def _reply(self, ask: int, answer: Callable[[], Any], kind: int) -> None:
         try:
             reply = m.Reply(ask, answer())
         except BaseException:  # The notebook must hear of it, or it would wait for ever.
             reply = m.Reply(ask, error=traceback.format_exc())
         if isinstance(reply.value, Future):
-            reply.value.add_done_callback(lambda later: self._reply(ask, later.result, in_order))
+            reply.value.add_done_callback(lambda later: self._reply(ask, later.result, kind))
         elif ask:
-            self.uplink.send(reply, in_order=in_order)
+            self.uplink.send(reply, kind)
 
     def _main(self, request: m.Request[Any]) -> Any:
         self._guard.recover()

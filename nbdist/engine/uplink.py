@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 
 from nbdist.engine.interrupts import Interrupts
 from nbdist.wire.messages import Event, Reply, Request
-from nbdist.wire.sockets import EVENT, EVENT_IN_ORDER, HEADER, QUESTION
+from nbdist.wire.sockets import HEADER, IN_ORDER, QUESTION
 
 T = TypeVar("T")
 
@@ -23,14 +23,13 @@ class Uplink:
         self._lock = threading.Lock()
         self._pid = os.getpid()
 
-    def send(self, event: Event, *, in_order: bool = True) -> None:
-        """`in_order` puts the event after what was printed before it, and before what follows."""
+    def send(self, event: Event, kind: int = IN_ORDER) -> None:
         if os.getpid() != self._pid:  # A forked worker would garble the rank's own messages.
             return
-        data, kind = pickle.dumps(event, protocol=5), EVENT_IN_ORDER if in_order else EVENT
+        data = pickle.dumps(event, protocol=5)
         with self._interrupts.deferred(), self._lock:
             self._socket.sendall(HEADER.pack(len(data), kind) + data)
-            if in_order:
+            if kind == IN_ORDER:
                 self._socket.recv(1)
 
     def ask_keeper(self, request: Request[T]) -> T:

@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import os
 import pickle
+import select
 import signal
 import socket
 import sys
@@ -18,7 +19,7 @@ from typing import Any, NoReturn
 from nbdist.host.preparation import own_address
 from nbdist.wire.launch import RUNNING_ITEM, HostSpec, RankSpec
 from nbdist.wire.messages import Died, Logs, Printed, Reply, Request
-from nbdist.wire.sockets import EVENT_IN_ORDER, HEADER, QUESTION
+from nbdist.wire.sockets import EVENT, HEADER, IN_ORDER, QUESTION
 
 # Forking a keeper that has imported torch starts a rank in milliseconds. Only Linux allows it.
 FORKS = sys.platform == "linux"
@@ -68,19 +69,18 @@ class Child:
         self.pipes = {out: "stdout", err: "stderr", logs: "logs"}
         self._decoders = {out: decoder("replace"), err: decoder("replace")}
         self.events.setblocking(False)
+        self._readable = select.poll()
         for fd in self.pipes:
-            os.set_blocking(fd, False)
+            self._readable.register(fd, select.POLLIN)
             with contextlib.suppress(OSError, AttributeError):  # A small pipe is only slower.
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def relay_output(self) -> None:
-        for fd, stream in list(self.pipes.items()):
-            try:
-                data = os.read(fd, _PIPE_BYTES)
-            except BlockingIOError:
-                continue
+        for fd, _ in self._readable.poll(0):
+            stream, data = self.pipes[fd], os.read(fd, _PIPE_BYTES)
             if not data:
                 del self.pipes[fd]
+                self._readable.unregister(fd)
                 os.close(fd)
             elif stream == "logs":  # This read has emptied the pipe, so its entries are whole.
                 self._relay(pickle.dumps(Logs(data)))
@@ -112,12 +112,12 @@ class Child:
             del self._unread[:end]
             if kind == QUESTION:
                 self._tell(pickle.dumps(self._answer(pickle.loads(data))))
-            elif kind == EVENT_IN_ORDER:
+                continue
+            if kind != EVENT:
                 self.relay_output()
-                self._relay(data)
+            self._relay(data)
+            if kind == IN_ORDER:
                 self._tell(b".")
-            else:
-                self._relay(data)
 
     def _tell(self, data: bytes) -> None:
         """The rank is reading, unless it has died or been paused."""

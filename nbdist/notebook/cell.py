@@ -38,7 +38,8 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
     profiles.check(options)
     cell, usage = _prepare(shell, text, first_line)
     tracing = None if options.trace is None else Tracing(options.trace)
-    cell = replace(cell, profile=options.profile, trace=tracing.key if tracing else "")
+    if tracing or options.profile:
+        cell = replace(cell, profile=options.profile, trace=tracing.key if tracing else "")
     pool = _pool(session, options)
     ranks, show = _ranks(options, pool.number_of_devices)
     dispatcher = pool._dispatcher
@@ -48,8 +49,10 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
     wanted = bool(options.out or op)
     displays = not wanted and not re.search(r";\s*(#[^\n'\"]*)?\s*$", text)
     senders = ranks[:1] if op == "first" else ranks if wanted else ()
-    run = m.Run(0, cell, displays=displays, solo=options.solo)
-    runs: Any = {r: (replace(run, returns=r in senders), ()) for r in ranks}
+    runs: Any = {
+        r: (m.Run(0, cell, displays=displays, solo=options.solo, returns=r in senders), ())
+        for r in ranks
+    }
     call = dispatcher.plan(
         runs,
         usage,

@@ -14,6 +14,7 @@ from typing import Any
 from nbdist.errors import interruption
 from nbdist.supervisor.actions import Outcome
 from nbdist.supervisor.call import Call
+from nbdist.wire import sigint
 from nbdist.wire.messages import Prompt
 
 _DEBUGGER_EXITS = {"c", "cont", "continue", "q", "quit", "exit", None}
@@ -81,11 +82,11 @@ def uninterrupted() -> contextlib.AbstractContextManager[None]:
 def _on_sigint(expected: Any, handler: Any) -> Iterator[None]:
     """Swap the handler, unless the program has installed one of its own."""
     on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not expected:
+    if not on_main_thread or sigint.handler() is not expected:
         yield
         return
-    signal.signal(signal.SIGINT, handler)
+    sigint.handle_with(handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, expected)
+        sigint.handle_with(expected)

@@ -10,7 +10,10 @@ import zmq
 from nbdist.wire.launch import SILENCE_SECONDS
 
 HEADER = struct.Struct("!IB")  # The size of what follows, and one of these:
-EVENT, EVENT_IN_ORDER, QUESTION = range(3)  # The last two wait: for a dot, and for an answer.
+EVENT = 0
+AFTER_OUTPUT = 1  # It comes after what was printed before it.
+IN_ORDER = 2  # And before what follows, so the rank waits for a dot.
+QUESTION = 3  # The rank waits for the answer.
 KEEPER = b"keeper"  # Stands where a rank's number does, in a keeper's own events.
 _MORE, _READABLE = int(zmq.SNDMORE), int(zmq.POLLIN)  # Combining zmq's enums is slower than a send.
 
