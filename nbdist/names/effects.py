@@ -184,6 +184,11 @@ class _Reading:
             for given in map(self._exact, [*call.args, *(k.value for k in call.keywords)]):
                 if _is_users(given):
                     self._follow(given, None, ast.Call(call.func, [], []), sure=False)
+        elif name == "exec" and call.args and type(source := self._atom(call.args[0])) is str:
+            homes = [self._exact(home) for home in call.args[1:]]
+            in_globals = homes or not self._program.locals
+            if in_globals and all(home is self._namespace for home in homes):
+                self._exec(steps.program_of_source(source), sure)
         elif name in _FILLS_ARGUMENT and call.args:
             self._write(self._resolve(call.args[0]), ..., sure, is_attribute=False)
         elif name == "setattr" and call.args[1:] and type(key := self._atom(call.args[1])) is str:
@@ -206,6 +211,11 @@ class _Reading:
         for key in keys:
             known = key is not GONE
             self._write([owner], key if known else ..., sure and known, is_attribute=False)
+
+    def _exec(self, program: Program, sure: bool) -> None:
+        if self._depth < _DEPTH:
+            reading = _Reading(self._effects, program, self._namespace, {}, self._depth + 1)
+            reading.run(steps.between(program, START, END), surely=sure)
 
     def _keys(self, table: ast.expr) -> list[Any]:
         if isinstance(table, ast.Dict):

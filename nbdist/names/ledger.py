@@ -101,6 +101,7 @@ class Ledger:
             plan.shipments[rank] = shipment
             plan.notes += order.notes
         self._warn(plan, scope, usage)
+        plan.notes += [_DELETED.format(name=name) for name in sorted(self._deleted(scope))]
         claim = Claim(plan.link, frozenset(scope.names | scope.writes), is_look)
         for account in accounts.values():
             account.pending[plan.stamp] = claim
@@ -173,6 +174,13 @@ class Ledger:
             texts += [_SCATTERED.format(name=n) for n in scope.needed & self.observer.scattered]
         plan.notes += [text for text in texts if text not in self._warned]
         self._warned.update(texts)
+
+    def _deleted(self, scope: Scope) -> set[str]:
+        """The ranks keep their copies, since a notebook may delete its own to make room."""
+        missing = scope.needed - scope.writes - self._namespace.keys()
+        accounts = scope.accounts.values()
+        copies = (name for a in accounts for name in missing & a.taken.keys() - a.assigned.keys())
+        return {name for name in copies if ":" not in name}
 
     def scatter(self, names: Iterable[str], *, on: bool) -> None:
         for name in names:
@@ -254,6 +262,10 @@ def _is_large(look: Look) -> bool:
 
 
 _INJECTED = "the notebook's own `{name}` is not sent: on a rank, that name is always the rank's"
+_DELETED = (
+    "`{name}` was deleted in the notebook, so this is the ranks' earlier copy. In a %%prun cell, "
+    "`del {name}` drops it, and `{name} = {name}` makes it theirs"
+)
 _HOOKS_STAY = "the hooks on the tensors of `{name}` are not sent; register them on the ranks"
 _SCATTERED = (
     "`{name}` is scattered, so each item of the map sees only the slice of the rank that it lands "

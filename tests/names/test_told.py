@@ -139,3 +139,28 @@ stamped = Stamped(); stamped.n = 0""")
     assert kernel.ranks("stamped.n") == [6, 6]
     kernel.run("STEP = 4")
     assert kernel.eval("list(pool.run(lambda _, given: given.n, stamped))") == [8, 8]
+
+
+@pytest.mark.parametrize("mend", ["del gone", "gone = gone"])
+def test_reading_what_the_notebook_deleted_is_told(kernel, mend):
+    kernel.run("gone = 0.1")
+    kernel.run("%%prun\ngone;")
+    kernel.run("del gone")
+    for _ in range(2):
+        assert "`gone` was deleted" in kernel.run("%%prun\nassert gone == 0.1").text
+    assert not kernel.run(f"%%prun\n{mend}").text.strip()
+    assert not kernel.run("%%prun\ntry: gone\nexcept NameError: pass").text.strip()
+
+
+def test_a_pushed_value_is_not_taken_for_a_deleted_one(kernel):
+    kernel.run("__import__('nbdist').current_pool().push(only_there=[1])")
+    assert not kernel.run("%%prun\nonly_there;").text.strip()
+
+
+def test_a_reset_inside_exec_arrives(kernel):
+    kernel.run("total, seen = 0, []")
+    kernel.run("%%prun\ntotal += 1; seen.append(1)")
+    kernel.run("exec('total = 0', {})")
+    assert kernel.ranks("total") == [1, 1]
+    kernel.run("exec('total = 0; seen.clear()')")
+    assert kernel.ranks("total, seen") == [(0, [])] * 2
