@@ -47,25 +47,33 @@ def prun_magic(
 ) -> Callable[[str, str], Any]:
     @no_var_expand
     def prun(line: str, cell: str) -> Any:
-        """Run this cell on every rank of a pool of GPUs.
+        """Run this cell on every rank of a pool: one process for each GPU.
 
-        --gpus SPEC        4 is a count; 0,2 and 2-3 and 3, name GPUs; all is every one
-        --cpus N           N CPU ranks
-        --restart          replace the running pool first
-        --ranks SPEC       run on these ranks only: 0 or 0,2 or 1-3
-        --solo             make each rank a world of one, as for one trial on each device
-        --out NAME         bind NAME in the notebook to the last expression's values
-        --reduce OP        fold them: sum, mean, min, max, cat, stack, first, or a function's name
-        --push NAMES       send these notebook names, replacing the ranks' own
-        --scatter NAMES    give each rank its own slice of these
-        --show SPEC        show output from these ranks only
-        --timeout TIME     interrupt the cell after this long: 90, 30s, 5m or 1h30m
-        --background       keep the notebook free; the cell's value is a nbdist.Job
-        --now              run between two steps of the running job, which then goes on
-        --profile          profile each rank and show one table; takes -s, -l, -D, -T and -q
-        --trace [FILE]     say why it is slow, with a timeline; FILE gets a Chrome trace
+        The cell can read the notebook's variables, and rank, local_rank, world_size and device.
+        torch.distributed is ready. What it assigns stays on the ranks, for later cells and for
+        %nbdist fetch. The first cell with --gpus or --cpus starts the pool; later ones reuse it.
 
-        %config Nbdist lists the defaults that can be set.
+        Where it runs:
+          --gpus SPEC      a count (4), GPU ids (0,2 or 2-3, or 3, for GPU 3 alone) or all
+          --cpus N         N CPU ranks
+          --restart        replace the running pool first, losing its variables
+          --ranks SPEC     run on these ranks only: 0 or 0,2 or 1-3
+          --solo           run each rank on its own, as for one trial on each device
+        What goes in and comes back:
+          --push NAMES     send these notebook variables, replacing the ranks' own
+          --scatter NAMES  give each rank its own slice of these
+          --out NAME       bring each rank's last expression into the notebook, as NAME
+          --reduce OP      combine those: sum, mean, min, max, cat, stack, first, or a function
+          --show SPEC      show output from these ranks only
+        A long run:
+          --background     keep the notebook free; the cell's value is a nbdist.Job
+          --now            run between two steps of the running job, which then goes on
+          --timeout TIME   interrupt the cell after this long: 90, 30s, 5m or 1h30m
+        Why it is slow:
+          --trace [FILE]   give a verdict and a timeline; FILE gets a Chrome trace
+          --profile        profile each rank's Python; takes -s, -l, -D, -T and -q, as below
+
+        %nbdist? lists the other commands, and %config Nbdist the defaults that can be set.
 
         With only the profiler's short flags, or bare before any pool was started, %%prun is
         IPython's profiler:
@@ -100,37 +108,42 @@ class Commands:
     def _magic(self) -> Callable[[str], Any]:
         @no_var_expand
         def nbdist(line: str) -> Any:
-            """Show or manage the pool of devices.
+            """Show or manage the pool of ranks that %%prun cells run on.
 
-            %nbdist                 the live widget; with no pool, a device picker
-            %nbdist start           start a pool: --gpus SPEC or --cpus N, --env K=V, --backend NAME
-                                    over SSH: --hosts a,b or a:8,b:4, --python PATH, --interface NIC
-                                    on Slurm: --slurm, --nodes N, --partition, --time, --account,
-                                    --sbatch='--more=options'
-                                    to outlive the kernel: --name NAME, --idle TIME or never
-            %nbdist attach NAME     use a named pool; --force takes it from another kernel
-            %nbdist detach          leave a named pool running
-            %nbdist list            your named pools
-            %nbdist watch           show the running or last job here, from its start
-            %nbdist stop [NAME]     end the pool
-            %nbdist restart         new ranks on the same devices
-            %nbdist interrupt       stop what runs, and drop what is queued
-            %nbdist pause           hold the running job between two steps; cells run meanwhile
-            %nbdist resume          let it go on
-            %nbdist fetch NAMES     bring these from the ranks, a model whole and unwrapped
-                                    --ranks SPEC takes those ranks' values; also --timeout TIME
-            %nbdist who             the ranks' names, and how the notebook's compare
-            %nbdist snapshot [NAME] save the training state in memory; --only model,step
-            %nbdist rollback [NAME] restore it in place, by default the latest; --only model
-            %nbdist snapshots       list them; --drop NAME, --drop-all
-            %nbdist status          a plain table of the ranks
-            %nbdist stacks          where each rank is now
-            %nbdist memory          what holds each rank's memory, by variable
-            %nbdist trace [SECONDS] [FILE]
-                                    say why the running job is slow, as %%prun --trace does
-            %nbdist debug [RANK]    post-mortem debugger on the last failure
-            %nbdist auto on|off     run every cell on the pool; %%local keeps one in the notebook
-            %nbdist doctor          versions, devices, and why one is unusable
+            %nbdist             the live widget; with no pool, a device picker
+
+            The pool:
+              start             start one: --gpus SPEC or --cpus N, --env K=V, --backend NAME
+                                over SSH: --hosts a,b or a:8,b:4, --python PATH, --interface NIC
+                                on Slurm: --slurm, --nodes N, --partition, --time, --account,
+                                --sbatch='--more=options'
+                                to outlive the kernel: --name NAME, --idle TIME or never
+              stop [NAME]       end it
+              restart           new ranks on the same devices, without their variables
+              auto on|off       run every cell on the pool; %%local keeps one in the notebook
+            Results:
+              fetch NAMES       bring these from the ranks, a model whole and unwrapped
+                                --ranks SPEC takes those ranks' values; also --timeout TIME
+              who               the ranks' variables, and how the notebook's compare
+            A long run:
+              interrupt         stop what runs, and drop what is queued
+              pause             hold the running job between two steps; cells run meanwhile
+              resume            let it go on
+              watch             show the running or last job here, from its start to its end
+              snapshot [NAME]   save the training state in memory; --only model,step
+              rollback [NAME]   restore it in place, by default the latest; --only model
+              snapshots         list them; --drop NAME, --drop-all
+              attach NAME       use a named pool; --force takes it from another kernel
+              detach            leave a named pool running
+              list              your named pools
+            What is wrong:
+              status            a plain table of the ranks
+              stacks            where each rank is now
+              memory            what holds each rank's memory, by variable
+              trace [SECONDS] [FILE]
+                                why the running job is slow, as %%prun --trace says for a cell
+              debug [RANK]      post-mortem debugger on the last failure
+              doctor            versions, devices, and why one is unusable
             """
             command, *words = flags.split_line(line, self._session.shell) or ["_widget"]
             if command not in (*self.names(), "_widget"):
