@@ -244,7 +244,7 @@ class Rank:
     def _run(self, request: m.Run) -> m.Done:
         self._snapshots.forget_survey()
         if not request.is_look:
-            self._note(self._modules.follow_edits(request.autoreload))
+            self._note(self._modules.follow_edits(request.reloading))
         self._note(self._names.begin(request))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
         self._guard.begin_call()

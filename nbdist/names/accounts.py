@@ -44,6 +44,7 @@ class Claim:
     link: Link
     names: frozenset[str]
     is_look: bool = False
+    stores: frozenset[str] = frozenset()  # Its code assigns these, or stores into them.
 
 
 @dataclass

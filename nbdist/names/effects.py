@@ -7,18 +7,18 @@ import builtins
 import contextlib
 import inspect
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType, FrameType, FunctionType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple
+from types import CellType, FrameType, FunctionType, ModuleType
+from typing import Any
 
 from nbdist.names import steps
 from nbdist.names.modules import ModuleSettings
 from nbdist.names.observer import Observer
+from nbdist.names.resolving import LOOPED, Found, Resolver, attribute_of, home_of, parameters_of
 from nbdist.names.steps import END, REPLACES_ALL, START, Block, Program, Step
 from nbdist.values import kinds
 from nbdist.wire import scopes
-from nbdist.wire.objects import ATOMS, GONE
+from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 
 # Methods that may leave an object as it was. Those such as `append` always show.
 _MAY_RESET = re.compile(
@@ -26,31 +26,21 @@ _MAY_RESET = re.compile(
     r"|reset_parameters|load_state_dict|[a-z]\w*[^_]_"
 )
 _FILLS_ARGUMENT = {"zeros_", "ones_", "constant_"}
-_SAME_MEMORY = {"data", "detach", "numpy"}
-_ITEMS = {"values", "items", "parameters", "named_parameters", "buffers", "modules", "children"}
-_LAYERS = ("Sequential", "ModuleList", "ModuleDict")
 _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything"}
 _STEPS = 3000  # Of the functions that the code calls, this many are read.
 _DEPTH = 4
-_LOOPED = 64
-
-
-class Found(NamedTuple):
-    """What an expression leads to."""
-
-    value: Any
-    inside: bool = False  # It is something within that value.
-    home: str = ""  # The module's variable that it is in, as "module:attribute".
 
 
 class Effects:
     def __init__(
-        self, observer: Observer, modules: ModuleSettings, on_read: Callable[[str], None]
+        self, observer: Observer, modules: ModuleSettings, on_read: Callable[[str, bool], None]
     ) -> None:
+        """`on_read` gets a name, and whether it has since been assigned."""
         self.observer = observer
         self.modules = modules
         self.on_read = on_read
         self.seeding = ""  # The line that would seed the ranks as the notebook seeded itself.
+        self.patches: set[str] = set()  # What it replaced in libraries with code of its own.
         self.budget = 0
 
     def apply(
@@ -64,7 +54,7 @@ class Effects:
         _Reading(self, program, self.observer.namespace, variables, 0).run(ran, surely=True)
 
 
-class _Reading:
+class _Reading(Resolver):
     """Of one program. It is done after the fact, so a name has its latest value."""
 
     def __init__(
@@ -75,16 +65,10 @@ class _Reading:
         variables: Mapping[str, Any],
         depth: int,
     ) -> None:
-        self._effects, self._observer = effects, effects.observer
-        self._program = program
-        self._namespace = namespace
-        self._variables = variables
+        super().__init__(effects.observer, program, namespace, variables)
+        self._effects = effects
         self._depth = depth
-        is_main = namespace is self._observer.namespace
-        self._prefix = "" if is_main else f"{namespace.get('__name__')}:"
-        self.aliases: dict[str, list[Found]] = {}
         self.cells: dict[str, CellType] = {}  # Of a closure.
-        self._to_come: Counter[str] = Counter()  # Assignments in later steps.
 
     def run(self, ran: Sequence[tuple[Step, tuple[Block, ...]]], *, surely: bool) -> None:
         targets = (step.node for step, _ in ran if isinstance(step.node, ast.Name))
@@ -99,6 +83,8 @@ class _Reading:
                     pass
                 case ast.Name(name, ast.Load()):
                     self._read(name)
+                case ast.Name(name) if isinstance(step.source, ast.AugAssign):
+                    self._augment(name, step.source, sure)
                 case ast.Name(name):
                     self._assign(name, step, sure)
                 case ast.Attribute(owner, attribute):
@@ -108,13 +94,20 @@ class _Reading:
                 case ast.Call() as call:
                     self._call(call, sure)
 
-    def _is_global(self, name: str) -> bool:
-        return name not in self._program.locals and not name.startswith(".")
-
     def _read(self, name: str) -> None:
-        ours = self._is_global(name) and not self._prefix
-        if ours and (self._to_come[name] or self._observer.current(name)):
-            self._effects.on_read(name)
+        if self._is_global(name) and not self._prefix:
+            self._effects.on_read(name, self._to_come[name] > 0)
+
+    def _augment(self, name: str, statement: ast.AugAssign, sure: bool) -> None:
+        """It assigns a number, and changes a dict or an array in place."""
+        self._to_come[name] -= 1
+        for found in self._look_up(name):
+            if isinstance(found.value, dict) and not found.inside:
+                self._write_keys(found, self._keys(statement.value), sure)
+            elif type(found.value) in ATOMS and self._is_global(name):
+                self._assigned(self._prefix + name, sure)
+            elif isinstance(statement.op, ast.Mult):  # As in `total *= 0`.
+                self._write([found], ..., False, is_attribute=False)
 
     def _assign(self, name: str, step: Step, sure: bool) -> None:
         found = self._items(step.source) if step.is_item else self._resolve(step.source)
@@ -134,7 +127,9 @@ class _Reading:
 
     def _write(self, owners: list[Found], key: Any, sure: bool, *, is_attribute: bool) -> None:
         for owner in owners:
-            if is_attribute and not owner.inside and (home := _home_of(owner.value, key)):
+            if is_attribute and not owner.inside and _is_patch(owner.value, key):
+                self._effects.patches.add(f"{owner.value.__name__}.{key}")
+            if is_attribute and not owner.inside and (home := home_of(owner.value, key)):
                 self._assigned(home, sure)
                 continue
             if owner.home:
@@ -165,10 +160,12 @@ class _Reading:
         receivers: list[Found | None] = [*owners] or [None]
         for owner in receivers:
             callee = (
-                _attribute(owner, name) if owner else next(iter(self._resolve(call.func)), None)
+                attribute_of(owner, name) if owner else next(iter(self._resolve(call.func)), None)
             )
             if callee and not callee.inside and (function := _users_function(callee.value)):
                 self._follow(function, owner, call, sure)
+            elif callee and not callee.inside and (function := _called(callee.value)):
+                self._follow(function, callee, call, sure)
             elif owner is None or isinstance(owner.value, ModuleType):
                 self._function(name, call, sure and callee is not None)
             else:
@@ -189,6 +186,9 @@ class _Reading:
             in_globals = homes or not self._program.locals
             if in_globals and all(home is self._namespace for home in homes):
                 self._exec(steps.program_of_source(source), sure)
+        elif name == "reload" and call.args:
+            if isinstance(module := self._exact(call.args[0]), ModuleType):
+                self._effects.modules.was_reloaded(module.__name__)
         elif name in _FILLS_ARGUMENT and call.args:
             self._write(self._resolve(call.args[0]), ..., sure, is_attribute=False)
         elif name == "setattr" and call.args[1:] and type(key := self._atom(call.args[1])) is str:
@@ -196,9 +196,10 @@ class _Reading:
 
     def _method(self, owner: Found, name: str, call: ast.Call, sure: bool) -> None:
         keys: list[Any] = []
-        if isinstance(owner.value, dict) and name == "pop":
+        is_dict = isinstance(owner.value, dict) or owner.as_dict
+        if is_dict and name == "pop":
             keys = [self._atom(key) for key in call.args[:1]]
-        elif isinstance(owner.value, dict) and name == "update":
+        elif is_dict and name == "update":
             keys = [keyword.arg or GONE for keyword in call.keywords]
             for argument in call.args:
                 keys += self._keys(argument)
@@ -206,8 +207,14 @@ class _Reading:
             self._observer.set_mode(owner.value, sure)
         elif name in REPLACES_ALL and name != "load_state_dict":
             keys = [...]
-        elif _MAY_RESET.fullmatch(name) and name != "requires_grad_":
-            return self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
+        elif name == "requires_grad_":
+            tensors = [owner] if owner.inside else parameters_of(owner.value) or [owner]
+            self._write(tensors, REQUIRES_GRAD, sure, is_attribute=True)
+        elif _MAY_RESET.fullmatch(name):
+            self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
+        self._write_keys(owner, keys, sure)
+
+    def _write_keys(self, owner: Found, keys: list[Any], sure: bool) -> None:
         for key in keys:
             known = key is not GONE
             self._write([owner], key if known else ..., sure and known, is_attribute=False)
@@ -221,7 +228,7 @@ class _Reading:
         if isinstance(table, ast.Dict):
             return list(map(self._atom, table.keys))
         found = self._exact(table)
-        return list(found) if type(found) is dict and len(found) <= _LOOPED else [GONE]
+        return list(found) if type(found) is dict and len(found) <= LOOPED else [GONE]
 
     def _follow(self, function: Any, owner: Found | None, call: ast.Call, sure: bool) -> None:
         code = function.__code__
@@ -246,84 +253,6 @@ class _Reading:
         reading.aliases.update({k.arg: self._resolve(k.value) for k in call.keywords if k.arg})
         reading.run(steps.between(program, START, END), surely=sure)
 
-    # What expressions lead to
-
-    def _resolve(self, node: ast.expr | None) -> list[Found]:
-        match node:
-            case ast.Constant(value):
-                return [Found(value)]
-            case ast.Name(name):
-                return self._look_up(name)
-            case ast.Attribute(owner, name):
-                return list(filter(None, (_attribute(one, name) for one in self._resolve(owner))))
-            case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "get"), [key, *_]):
-                return [_item(one, self._atom(key)) for one in self._resolve(owner)]
-            case ast.Call(ast.Attribute(owner, name)) if name in _SAME_MEMORY:
-                return self._resolve(owner)
-            case ast.Call(ast.Name("globals")):
-                return [Found(self._namespace)]
-        return []
-
-    def _look_up(self, name: str) -> list[Found]:
-        if name in self.aliases:
-            return self.aliases[name]
-        if self._to_come[name]:
-            value = self._observer.last_seen(name) if self._is_global(name) else GONE
-        elif self._is_global(name):
-            value = self._namespace.get(name, vars(builtins).get(name, GONE))
-        else:
-            value = self._variables.get(name, GONE)
-        home = self._prefix + name if self._prefix and self._is_global(name) else ""
-        return [] if value is GONE else [Found(value, home=home)]
-
-    def _items(self, node: ast.expr | None) -> list[Found]:
-        match node:
-            case ast.Tuple(parts) | ast.List(parts):
-                return [found for part in parts for found in self._resolve(part)]
-            case ast.Call(ast.Name("enumerate"), [items, *_]):
-                return self._items(items)
-            case ast.Call(ast.Attribute(owner, name)) if name in _ITEMS:
-                return self._members(owner, (dict,))
-        return self._members(node, (list, tuple))
-
-    def _members(self, node: ast.expr | None, containers: tuple[type, ...]) -> list[Found]:
-        found = []
-        for one in self._resolve(node):
-            if not one.inside and type(one.value) in containers and len(one.value) <= _LOOPED:
-                values = one.value.values() if type(one.value) is dict else one.value
-                found += [one._replace(value=item) for item in values]
-            else:
-                found.append(one._replace(inside=True))
-        return found
-
-    def _exact(self, node: ast.expr | None) -> Any:
-        found = self._resolve(node)
-        return found[0].value if len(found) == 1 and not found[0].inside else GONE
-
-    def _atom(self, node: ast.expr | None) -> Any:
-        value = self._exact(node)
-        return value if type(value) in ATOMS else GONE
-
-    def _truth(self, test: ast.expr | None) -> bool | None:
-        """None if it is not known."""
-        match test:
-            case ast.UnaryOp(ast.Not(), operand):
-                return None if (truth := self._truth(operand)) is None else not truth
-            case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant(name)]):
-                return bool(name == self._namespace.get("__name__"))
-            case ast.Tuple(parts) | ast.List(parts):
-                return bool(parts)
-            case ast.Call(ast.Name("range"), arguments):
-                with contextlib.suppress(TypeError, ValueError):
-                    return bool(range(*map(self._atom, arguments)))
-            case ast.Call(ast.Attribute(owner, "values" | "items")):
-                return self._truth(owner)
-            case ast.Name() | ast.Constant() if (value := self._atom(test)) is not GONE:
-                return bool(value)
-            case _ if type(value := self._exact(test)) in (list, tuple, dict) and value:
-                return True  # One that is empty now may have been emptied by the block itself.
-        return None
-
 
 _RECEIVERS = (("self",), ("cls",))
 
@@ -345,42 +274,17 @@ def _users_function(value: Any) -> Any:
     return value if _is_users(value) else None
 
 
-def _home_of(owner: Any, attribute: str) -> str:
-    """The name of a module's variable, or of an attribute of a class that stays in its module."""
-    if isinstance(owner, ModuleType):
-        return attribute if owner.__name__ == "__main__" else f"{owner.__name__}:{attribute}"
-    if isinstance(owner, type) and scopes.is_users_module(str(owner.__module__)):
-        return (
-            ""
-            if "<" in owner.__qualname__
-            else f"{owner.__module__}:{owner.__qualname__}.{attribute}"
-        )
-    return ""
+def _called(value: Any) -> Any:
+    """The user's method that calling this object runs, or None."""
+    method = "forward" if kinds.is_module(value) else "__call__"
+    return _users_function(inspect.getattr_static(type(value), method, None))
 
 
-def _attribute(owner: Found, name: str) -> Found | None:
-    value = owner.value
-    if owner.inside or (kinds.is_tensor(value) and name in _SAME_MEMORY):
-        return owner
-    found = inspect.getattr_static(value, name, GONE)
-    if found is GONE and kinds.is_module(value):
-        tables = (vars(value).get(table, {}) for table in ("_modules", "_parameters", "_buffers"))
-        found = next((table[name] for table in tables if name in table), GONE)
-    if type(found) in (staticmethod, classmethod):
-        found = found.__func__
-    elif type(found) is MemberDescriptorType and not isinstance(value, type):
-        found = getattr(value, name, GONE)
-    home = _home_of(value, name)
-    return None if found is GONE else Found(found, home=home if ":" in home else owner.home)
-
-
-def _item(owner: Found, key: Any) -> Found:
-    if not owner.inside and any(kinds.is_a(owner.value, "torch.nn", kind) for kind in _LAYERS):
-        layers = vars(owner.value).get("_modules", {})
-        owner = owner._replace(value=list(layers.values()) if type(key) is int else layers)
-    base: Any = next((b for b in (dict, list, tuple) if isinstance(owner.value, b)), None)
-    if base and not owner.inside:
-        with contextlib.suppress(LookupError, TypeError):
-            if base is not dict or dict.__contains__(owner.value, key):
-                return owner._replace(value=base.__getitem__(owner.value, key))
-    return owner._replace(inside=True)
+def _is_patch(owner: Any, attribute: Any) -> bool:
+    if not isinstance(owner, (type, ModuleType)):
+        return False
+    home = owner.__module__ if isinstance(owner, type) else owner.__name__
+    if home in ("__main__", "sys", "builtins") or scopes.is_users_module(str(home)):
+        return False
+    value = vars(owner).get(attribute)
+    return scopes.is_users_class(value) if isinstance(value, type) else _is_users(value)

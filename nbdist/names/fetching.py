@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from nbdist.wire.survey import fingerprint
 from nbdist.wire.twins import Entry
 
 Parts = dict[Path, Part]
+# Models and the like by id, from any pool. One may be the only copy of a run's result.
+_fetched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Arrival:
@@ -37,6 +40,7 @@ class Arrival:
         self._parts: dict[tuple[str, int], dict[Path, Any]] = {}
         self._changes: list[tuple[Any, Any]] = []  # One of the notebook's objects, and its body.
         self._spared: set[int] = set()  # The ids of those that the ranks do not have as they are.
+        self._edited: dict[Node, bytes] = {}  # With their digests before the fetch.
         self._senders = senders
         self._observer.epoch += 1
         for rank in sorted({rank for ranks in senders.values() for rank in ranks}):
@@ -80,7 +84,7 @@ class Arrival:
         for name in sorted(roots, key=lambda name: not kinds.is_module(roots[name])):
             twin = pairs.get(id(roots[name]))
             old = twin[1] if twin else self._namespace.get(name)
-            if _is_training_state(old) and (twin or not self._is_held_elsewhere(old, rank)):
+            if _is_training_state(old) and (twin or not self._is_another(name, old, rank)):
                 olds = fetching.parts(old, self._form)
                 news = {path: part.value for path, part in parts[name].items()}
                 if type(old) is type(roots[name]) and _shapes(olds) == _shapes(news):
@@ -103,6 +107,15 @@ class Arrival:
         if form is not Form.OPAQUE or _changes_in_place(old):
             return True
         return fingerprint(old, self._namespace) == fingerprint(new, self._namespace)
+
+    def _is_another(self, name: str, old: Any, rank: int) -> bool:
+        """Whether the rank has replaced this one, as in a sweep, or keeps the two apart."""
+        accounts, look = self._ledger.accounts, look_for(self._observer.current(name), rank)
+        if look and accounts[rank].taken.get(name) == look.key:
+            return True
+        node = self._observer.table.by_id.get(id(old))
+        is_on_a_rank = node and any(node.number in account.versions for account in accounts)
+        return (id(old) in _fetched and not is_on_a_rank) or self._is_held_elsewhere(old, rank)
 
     def _is_held_elsewhere(self, value: Any, rank: int) -> bool:
         """Whether the rank has a copy of it in another name, and so keeps the two apart."""
@@ -144,18 +157,26 @@ class Arrival:
         return loaded["values"], loaded["parts"]
 
     def _spare_edited_settings(self, rank: int, olds: list[Any]) -> None:
-        """Fetching a model must not undo an edit to the settings that it holds."""
-        nodes = self._nodes(self._settings(olds))
+        """Fetching a model must not undo an edit to the settings that it holds.
+
+        Other edits that the rank has yet to hear of give way, as do those to what it changed too.
+        """
+        nodes, account = self._nodes(map(id, olds)), self._ledger.accounts[rank]
         self._observer.refresh(Group(nodes))
-        versions = self._ledger.accounts[rank].versions
-        self._spared |= {n.id for n in nodes if n.version > versions.get(n.number, n.version)}
+        edited = [n for n in nodes if n.version > account.versions.get(n.number, n.version)]
+        settings = self._settings(olds) if edited else ()
+        self._spared |= {
+            n.id for n in edited if n.id in settings and n.number not in account.changed
+        }
+        self._edited.update({node: node.digest for node in edited})
 
     def _nodes(self, ids: Any) -> list[Node]:
         return list(filter(None, map(self._observer.table.by_id.get, ids)))
 
     # Committing
 
-    def commit(self, token: str) -> None:
+    def commit(self, token: str) -> list[str]:
+        """Returns the names in which it undid an edit of the notebook's."""
         observer = self._observer
         for old, body in self._changes:
             objects.overwrite(old, self._form(old), body)
@@ -165,6 +186,7 @@ class Arrival:
         for name, senders in self._senders.items():
             items = [self._values[name, rank] for rank in senders]
             self._namespace[name] = PerRank(items, senders) if senders[1:] else items[0]
+            _fetched.update({id(item): item for item in items if _is_training_state(item)})
             ranks = [rank for rank, answer in self._answers.items() if name in answer.linked]
             binding = self._ledger.take_fetched(name, ranks)
             for rank in ranks:
@@ -178,6 +200,9 @@ class Arrival:
                         token, observer.stamp, name, look.key, look.own, numbers, is_work
                     )
                     self._ledger.accounts[rank].fetched(told, look.group)
+        undone = {node.number for node, digest in self._edited.items() if node.digest != digest}
+        looks = {name: observer.bindings[name].looks.values() for name in self._senders}
+        return [name for name in looks if any(undone.intersection(its.own) for its in looks[name])]
 
     def _numbers(self, parts: dict[Path, Any]) -> dict[Path, tuple[int, int]]:
         """Of the objects that are now as the rank's. The notebook's own class did not come."""

@@ -27,7 +27,7 @@ from nbdist.wire.codec import Namespace
 from nbdist.wire.fetching import Variable
 from nbdist.wire.objects import GONE, Form
 from nbdist.wire.offers import GLANCE_BYTES, GLANCE_OBJECTS, NamesReport, Offer, Watch
-from nbdist.wire.outline import comparable_digest, inert_digest
+from nbdist.wire.outline import comparable_digest
 from nbdist.wire.parcel import Package
 
 
@@ -102,7 +102,8 @@ class Ledger:
             plan.notes += order.notes
         self._warn(plan, scope, usage)
         plan.notes += [_DELETED.format(name=name) for name in sorted(self._deleted(scope))]
-        claim = Claim(plan.link, frozenset(scope.names | scope.writes), is_look)
+        stores = frozenset(scope.writes | usage.stored_into)
+        claim = Claim(plan.link, frozenset(scope.names | scope.writes), is_look, stores)
         for account in accounts.values():
             account.pending[plan.stamp] = claim
         if usage.on_any_rank:
@@ -157,7 +158,7 @@ class Ledger:
         )
 
     def _warn(self, plan: Plan, scope: Scope, usage: Usage) -> None:
-        """Each of these is said once."""
+        """Each of these is said once, but for a `rank` that is no rank's, as LoRA's is."""
         texts = [
             _INJECTED.format(name=name)
             for name in ("rank", "world_size")
@@ -174,6 +175,8 @@ class Ledger:
             texts += [_SCATTERED.format(name=n) for n in scope.needed & self.observer.scattered]
         plan.notes += [text for text in texts if text not in self._warned]
         self._warned.update(texts)
+        if type(rank := self._namespace.get("rank")) is int and rank >= len(self.accounts):
+            self._warned.discard(_INJECTED.format(name="rank"))
 
     def _deleted(self, scope: Scope) -> set[str]:
         """The ranks keep their copies, since a notebook may delete its own to make room."""
@@ -194,15 +197,17 @@ class Ledger:
         self._from_out[name] = identity.mark(self._namespace[name])
         self.observer.assigned(name, surely=True)
 
-    def take_fetched(self, name: str, ranks: Iterable[int]) -> Binding:
+    def take_fetched(self, name: str, ranks: Sequence[int]) -> Binding:
         """The name has just been given the value of these ranks, so it is no newer than theirs."""
         old = self.observer.bindings.get(name)
         theirs = [self.accounts[rank].settled.get(name, 0) for rank in ranks]
         bound = min([old.bound if old else 0, *theirs])
-        self.observer.scattered.discard(name)
+        if not isinstance(self._namespace[name], PerRank):  # A slice must not be sliced again.
+            self.observer.scattered.discard(name)
         self._from_out.pop(name, None)
         binding = self.observer.observe(name)
         binding.bound, binding.doubt, binding.replaced, binding.fetched = bound, 0, -1, self.clock
+        binding.sources = tuple(ranks)
         return binding
 
     def compare(self, rank: int, theirs: Variable) -> str:
@@ -235,23 +240,6 @@ class Ledger:
             binding.fetched = min(binding.fetched, 0)
         for fetched in account.untold:  # The rank had yet to hear which objects to watch.
             account.changed.update(fetched.numbers * (fetched.stamp > stamp and fetched.is_work))
-
-    def done_since(self, name: str) -> str:
-        """What the ranks have done to this name since the notebook's value was the latest."""
-        binding = self.observer.bindings.get(name)
-        if binding is None or name in m.INJECTED:
-            return ""
-        for rank, account in enumerate(self.accounts):
-            assigned = account.assigned.get(name, -1)
-            if binding.replaced > max(assigned, account.used.get(name, -1)):
-                continue
-            if assigned >= binding.bound and assigned > binding.fetched:
-                own = inert_digest(self.observer.last_seen(name))
-                if account.inert.get(name, "") not in (b"", own):
-                    return "assigned"
-            elif account.has_changed(look := look_for(binding, rank)) or account.keeps(name, look):
-                return "changed"
-        return ""
 
 
 def _is_large(look: Look) -> bool:

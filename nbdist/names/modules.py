@@ -25,6 +25,7 @@ from nbdist.wire.survey import fingerprint
 class ModuleSettings:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
+        self.reloaded: frozenset[tuple[str, int]] = frozenset()  # Each with its file's time.
         self._set: set[str] = set()  # As "module:attribute".
         self._first: dict[str, bytes | None] = {}  # The fingerprint when it was first reached.
         self._checked: dict[str, int] = {}
@@ -37,9 +38,13 @@ class ModuleSettings:
         elif module.partition(".")[0] not in _PROCESS_BOUND:
             self._set.update([name] * (type(self._observer.value(name)) in ATOMS))
 
+    def was_reloaded(self, module: str) -> None:
+        self.reloaded |= {(module, scopes.modification_time(module))}
+
     def reached(self, homes: set[str], words: set[str]) -> set[str]:
         """Those that code can read which has these modules, classes and functions, and words."""
-        found = {n for n in self._set if n.rpartition(".")[2].rpartition(":")[2] in words}
+        # Nothing need spell a class's attribute, such as `forward`, to use it.
+        found = {n for n in self._set if "." in (path := n.partition(":")[2]) or path in words}
         libraries = {home.partition(":")[0].partition(".")[0] for home in homes}
         found |= {n for n in self._set if not scopes.is_users_module(n.partition(":")[0])}
         found = {n for n in found if n.partition(":")[0].partition(".")[0] in libraries}

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from nbdist.names import surroundings
+from nbdist.names import behind, surroundings
 from nbdist.names.accounts import Account, Shipment
 from nbdist.names.effects import Effects
 from nbdist.names.fetching import Arrival
@@ -32,10 +32,12 @@ from nbdist.wire.parcel import Package
 from nbdist.wire.twins import without_collections
 
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
-_BEHIND = (
-    "this cell read the notebook's `{name}`, but the ranks have since {done} theirs. "
-    "%nbdist fetch {name}, or pool.fetch({name!r}), brings it here"
+_PATCHED = (
+    "the notebook replaced `{name}`, but the ranks have the library's own. "
+    "Replace it in a %%prun cell too"
 )
+_UNDONE = "the notebook had changed `{name}` since the ranks got it, and the fetch undid that"
+_GATHERED = "`{name}` is no longer scattered; --scatter {name} slices it again"
 _USES = (
     "the fetched code reads the notebook's `{name}`, but the ranks have since {done} theirs. "
     "%nbdist fetch {name} brings it here"
@@ -55,7 +57,7 @@ class Planned:
     deliveries: dict[int, tuple[m.Deliver, tuple[Package, ...]]]
     reachable: frozenset[str]  # The notebook's names that the call's code may reach.
     notes: Sequence[str]
-    autoreload: bool
+    reloading: m.Reloading
     watch: Watch
     delivered: Callable[[int, m.Receipt], None]
     ran: Callable[[int, m.Done], None]
@@ -66,6 +68,7 @@ class Names:
         """`first` is what the ranks started with. `local` ranks follow the folder and path."""
         self.namespace = codec.main_namespace()
         self.deaths = 0
+        self.jobs: set[int] = set()  # The stamps of the calls that run or wait. Not of looks.
         self._shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         hidden = getattr(self._shell, "user_ns_hidden", {})
         self._ledger = Ledger(self.namespace, hidden, world_size)
@@ -81,7 +84,8 @@ class Names:
         self._cell_runs_here = True
         self._between_cells = True  # The user's code may have run, in a thread or a task.
         self._behind: dict[str, str] = {}  # Notes on what this cell read, by name. "" once told.
-        self._seeded = False  # The ranks were seeded, or the user was told.
+        self._seeded = False  # The ranks were.
+        self._told_seeds: set[str] = set()  # The functions that the user was told of.
         for source in getattr(self._shell, "user_ns", {}).get("_ih", [])[-_HISTORY:-1]:
             self._trail.read(source)
 
@@ -128,18 +132,23 @@ class Names:
                 )
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
             plan.notes += residents.take_notes()
-            return self._planned(plan, ranks, deaths, usage.is_cell, is_look)
+            plan.notes += [_PATCHED.format(name=name) for name in sorted(self._effects.patches)]
+            self._effects.patches.clear()
+            return self._planned(plan, ranks, deaths, usage, is_look)
 
     def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:
         self._seeded = self._seeded or any("seed" in word for word in plan.link.words | usage.reads)
-        if self._seeded or not (usage.is_cell and self._effects.seeding):
+        function = self._effects.seeding.partition("(")[0]
+        if self._seeded or function in self._told_seeds or not (usage.is_cell and function):
             return []
-        self._seeded = True
+        self._told_seeds.add(function)
         return [_SEEDED.format(line=self._effects.seeding)]
 
-    def _on_read(self, name: str) -> None:
-        if self._shell and name not in self._behind and (done := self._ledger.done_since(name)):
-            self._behind[name] = _BEHIND.format(name=name, done=done)
+    def _on_read(self, name: str, was_rebound: bool) -> None:
+        if self._shell and name not in self._behind:
+            why = behind.why_behind(self._ledger, name, set(self.jobs), was_rebound=was_rebound)
+            if why:
+                self._behind[name] = f"this cell read the notebook's `{name}`, but {why}"
 
     def _take_behind(self) -> list[str]:
         notes = list(filter(None, self._behind.values()))
@@ -147,21 +156,32 @@ class Names:
         return notes
 
     def _planned(
-        self, plan: Plan, ranks: Sequence[int], deaths: int, is_cell: bool, is_look: bool
+        self, plan: Plan, ranks: Sequence[int], deaths: int, usage: Usage, is_look: bool
     ) -> Planned:
-        accounts, autoreload = list(self._ledger.accounts), self._autoreload()
+        accounts = list(self._ledger.accounts)
+        reloading = m.Reloading(self._autoreload(), self._ledger.modules.reloaded)
         wanted = self._surroundings.wanted(
-            self._ledger.observer.epoch, self._local and bool(ranks), is_cell
+            self._ledger.observer.epoch, self._local and bool(ranks), usage.is_cell
         )
         deliveries = {}
         for rank in ranks:
             changes = self._surroundings.send(rank, plan.stamp, wanted, only_path=is_look)
             if is_look:
-                plan.notes += self._surroundings.held_back(rank, wanted, plan.link.words)
+                job = min(set(self.jobs), default=0)
+                plan.notes += self._surroundings.held_back(rank, job, wanted, plan.link.words)
             shipment = plan.shipments.setdefault(rank, Shipment())
             offers, imports, fetched = shipment.offers, shipment.imports, shipment.fetched
             if changes or offers or imports or fetched:
-                request = m.Deliver(offers, (), imports, changes, autoreload, plan.stamp, fetched)
+                request = m.Deliver(
+                    offers,
+                    (),
+                    imports,
+                    changes,
+                    reloading,
+                    plan.stamp,
+                    fetched,
+                    frozenset(usage.sure_writes),
+                )
                 deliveries[rank], shipment.packages = (request, shipment.packages), ()
 
         def delivered(rank: int, receipt: m.Receipt) -> None:
@@ -179,7 +199,7 @@ class Names:
             deliveries,
             plan.observed,
             plan.notes,
-            autoreload,
+            reloading,
             plan.watch,
             delivered,
             ran,
@@ -230,20 +250,28 @@ class Names:
         senders: Mapping[str, Sequence[int]],
         token: str,
         uninterrupted: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        """Binds all the names, or raises and binds none."""
+    ) -> list[str]:
+        """Binds all the names and returns notes, or raises and binds none."""
         with self._lock:
             self._catch_up()
             arrival = Arrival(self._ledger, answers, senders)
+            scattered = set(self._ledger.observer.scattered)
             with uninterrupted(), without_collections():
-                arrival.commit(token)
+                undone = arrival.commit(token)
                 for rank, answer in answers.items():
                     self._assigned[rank] |= answer.worked & senders.keys()
+            gathered = sorted(scattered - self._ledger.observer.scattered)
+        notes = [_UNDONE.format(name=name) for name in undone]
+        return notes + [_GATHERED.format(name=name) for name in gathered]
+
+    def holder_of(self, name: str) -> str:
+        with self._lock:
+            return behind.holder_of(self._ledger, name)
 
     def notes_on(self, uses: Iterable[str]) -> list[str]:
         """For the notebook's names that fetched code reads."""
         with self._lock:
-            done = {name: self._ledger.done_since(name) for name in sorted(uses)}
+            done = {name: behind.done_since(self._ledger, name) for name in sorted(uses)}
         return [_USES.format(name=name, done=done[name]) for name in done if done[name]]
 
     def compare(self, found: Mapping[int, list[Variable]]) -> dict[int, list[tuple[Variable, str]]]:

@@ -111,6 +111,7 @@ class Binding:
     doubt: int = 0  # When it may have been assigned again, to the same object.
     replaced: int = -1  # When all that it held was last replaced in place.
     fetched: int = -1  # When it came from the ranks.
+    sources: tuple[int, ...] = ()  # From which.
     epoch: int = -1
     looks: dict[int, Look] = field(default_factory=dict)  # By rank, or for EVERY_RANK.
     problem: str = ""
@@ -316,7 +317,7 @@ class Observer:
         top = self.table.by_id.get(id(value))
         if top is None:
             return
-        if not inside and key is not ... and not _is_keyed(top):
+        if not inside and key is not ... and not (_is_keyed(top) or _has_key(top, key)):
             key, surely = ..., False
         nodes = _outside_classes([top])[:_SMALL_OBJECTS] if inside else [top]
         if inside and key is ... and kinds.is_module(value):
@@ -357,6 +358,8 @@ def _is_keyed(node: Node) -> bool:
 
 
 def _has_key(node: Node, key: Any) -> bool:
+    if node.form is Form.ARRAY:
+        return key == objects.REQUIRES_GRAD and kinds.is_tensor(node.get())
     return _is_keyed(node) and node.form is not Form.ITEMS and key in objects.contents(node.get())
 
 

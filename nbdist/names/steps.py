@@ -43,7 +43,7 @@ class Step(NamedTuple):
     node: ast.expr
     end: Point  # It happens once the code up to here has been evaluated.
     blocks: tuple[Block, ...]
-    source: ast.expr | None = None  # What is assigned.
+    source: Any = None  # What is assigned, or all of a statement such as `x += 1`.
     is_item: bool = False  # The target gets each item of the source, as in a loop.
 
 
@@ -149,6 +149,7 @@ class _Flattener:
             case ast.AugAssign(ast.Name(name) as target, _, value):
                 self._add(ast.Name(name, ast.Load()), target)
                 self._visit(value)
+                self._add(target, node, node)
             case ast.Delete(targets):
                 for target in targets:
                     if not isinstance(target, ast.Name):

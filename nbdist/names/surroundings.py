@@ -59,13 +59,14 @@ class Following:
             sent[stamp] = new
         return changes
 
-    def held_back(self, rank: int, new: Setting, words: Collection[str]) -> list[str]:
-        """Notes for a look, which must not change the job's. `words` are those in its code."""
+    def held_back(self, rank: int, job: int, new: Setting, words: Collection[str]) -> list[str]:
+        """Notes for a look at the job with this stamp. `words` are those in the look's code."""
         sent = self._sent[rank]
-        changes = _changes([sent[min(sent)]], new) or Surroundings()
+        its = max((stamp for stamp in sent if stamp <= job), default=min(sent))
+        changes = _changes([sent[its]], new) or Surroundings()
         names = [*changes.switches, *(f"${name}" for name in changes.env if name in words)]
         names += ["working folder"] * (changes.cwd is not None)
-        return [f"the notebook's new {name} applies when the job has ended" for name in names]
+        return [f"the notebook's change of {name} applies when the job has ended" for name in names]
 
     def delivered(self, rank: int, stamp: int) -> None:
         if stamp in (sent := self._sent[rank]):

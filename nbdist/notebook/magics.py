@@ -148,7 +148,7 @@ class Commands:
             command, *words = flags.split_line(line, self._session.shell) or ["_widget"]
             if command not in (*self.names(), "_widget"):
                 hint = flags.suggestion(command, self.names())
-                raise UsageError(f"%nbdist: unknown command {command!r}. {hint}")
+                raise UsageError(f"%nbdist: unknown command {command!r}. {hint} See %nbdist?")
             method = getattr(self, command)
             try:
                 inspect.signature(method).bind(*words)

@@ -47,11 +47,10 @@ class Dispatcher:
         self.names = names
         self.namespace = names.namespace
         self.supervisor = supervisor
-        self.control = Control(cluster, supervisor, self._run_now, lambda: bool(self._jobs))
+        self.control = Control(cluster, supervisor, self._run_now, lambda: bool(names.jobs))
         self.watchlist = Watchlist()
         self._cluster = cluster
         self._ids = itertools.count(last_call + 1)
-        self._jobs: set[int] = set()  # The calls that a look may find ahead of it.
 
     def console(self, ranks: Sequence[int], show: Collection[int] | None = None) -> Transcript:
         """For a call whose output goes under the running cell."""
@@ -158,7 +157,7 @@ class Dispatcher:
         for note in plan.notes:
             console.note(note)
         runs = {
-            r: (replace(run, stamp=plan.stamp, autoreload=plan.autoreload, watch=plan.watch), p)
+            r: (replace(run, stamp=plan.stamp, reloading=plan.reloading, watch=plan.watch), p)
             for r, (run, p) in runs.items()
         }
         order = Order(
@@ -184,7 +183,7 @@ class Dispatcher:
 
     def would_look(self, now: bool, *, background: bool = False) -> bool:
         """With no job, `now` means nothing. While one is paused, all but another job are looks."""
-        return bool(self._jobs) and (now or (self.control.is_paused and not background))
+        return bool(self.names.jobs) and (now or (self.control.is_paused and not background))
 
     def pause(self, call: Call | None, paused: bool) -> None:
         """Returns when the job stands at a step boundary, or is free to leave it."""
@@ -203,8 +202,8 @@ class Dispatcher:
 
     def _count_as_job(self, call: Call) -> None:
         if not (call.order.now or call.order.any_rank):
-            self._jobs.add(number := call.order.id)
-            call.outcome.add_done_callback(lambda _: self._jobs.discard(number))
+            self.names.jobs.add(stamp := call.order.stamp)
+            call.outcome.add_done_callback(lambda _: self.names.jobs.discard(stamp))
 
     def stop(self, calls: Sequence[Call], cause: Cause) -> None:
         loop.soon(self.supervisor.stop, calls, cause)

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import uuid
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from nbdist.cluster.roster import Roster
@@ -19,6 +20,10 @@ from nbdist.wire.fetching import Answer, Variable
 from nbdist.wire.messages import INJECTED
 
 _IN_A_JOB = "a job is running, so this is what the ranks had between two of its steps"
+_MODULE = (
+    "`{name}` is a module, and each process has its own. For a variable in it, assign "
+    "`x = {name}.x` in a %%prun cell, and fetch that"
+)
 
 
 class Fetcher:
@@ -45,13 +50,15 @@ class Fetcher:
         if own := sorted(set(names) & set(INJECTED)):
             raise SpecError(f"`{own[0]}` is the ranks' own; pool.pull({own[0]!r}) gives its values")
         notes, uses = self._fetch(names, only_equal=False)
+        namespace = self._dispatcher.namespace
+        notes += [_MODULE.format(name=n) for n in names if isinstance(namespace[n], ModuleType)]
         # Code from the ranks runs in the notebook's namespace, which may lack what it reads.
         extra: set[str] = set()
-        while missing := sorted(uses - self._dispatcher.namespace.keys() - extra):
+        while missing := sorted(uses - namespace.keys() - extra):
             extra.update(missing)
             with contextlib.suppress(TransferError, SpecError):  # Then a NameError names it.
                 uses |= self._fetch(missing, only_equal=True)[1]
-        if came := sorted(extra & self._dispatcher.namespace.keys()):
+        if came := sorted(extra & namespace.keys()):
             notes.append(f"also fetched what its code uses: {', '.join(came)}")
         notes += self._dispatcher.names.notes_on(uses)
         if notes:
@@ -78,8 +85,8 @@ class Fetcher:
                 raise SpecError(self._missing(name, answers))
             if not all(answers[rank].buffers for rank in ranks):
                 raise TransferError(f"`{name}` is sharded, and gathering it needs every rank")
-        self._dispatcher.names.take_fetched(answers, senders, token, waiting.uninterrupted)
-        notes = [self._note(name, ranks, summaries) for name, ranks in senders.items()]
+        notes = self._dispatcher.names.take_fetched(answers, senders, token, waiting.uninterrupted)
+        notes += [self._note(name, ranks, summaries) for name, ranks in senders.items()]
         notes += [_IN_A_JOB] * any(answer.in_a_job for answer in answers.values())
         uses = {used for name in senders for used in summaries[senders[name][0]][name].uses}
         return list(filter(None, notes)), uses
@@ -100,4 +107,6 @@ class Fetcher:
         known = {other for answer in answers.values() for other in answer.known}
         near = difflib.get_close_matches(name, sorted(known), 1)
         hint = f"Did you mean {near[0]}?" if near else "%nbdist who lists what they have."
+        if holder := self._dispatcher.names.holder_of(name):
+            hint = f"They got it as part of `{holder}`, and %nbdist fetch {holder} updates both."
         return f"nothing was fetched: there is no `{name}` on {name_ranks(self._ranks)}. {hint}"

@@ -17,6 +17,8 @@ from nbdist.wire import definitions
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 GONE: Any = object()  # Stands for a key that is not there.
+REQUIRES_GRAD = "requires_grad"  # The one key of a tensor.
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray"))
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
@@ -131,6 +133,8 @@ def members(value: Any) -> set[int]:
     own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
     held = [item for item in gc.get_referents(value) if item is not own]
     held += own.values() if type(own) is dict else ()
+    if type(own) is dict and kinds.is_module(value):  # torch keeps these attributes apart.
+        held += [item for table in MODULE_TABLES for item in own.get(table, {}).values()]
     held += [item for part in held if type(part) is tuple for item in part]
     return set(map(id, held))
 

@@ -23,6 +23,13 @@ def path_of(module: str) -> str:
     return str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or "")
 
 
+def modification_time(module: str) -> int:
+    try:
+        return os.stat(path_of(module)).st_mtime_ns
+    except OSError:
+        return 0
+
+
 def is_users_module(module: str) -> bool:
     return module != "__main__" and _is_users_file(path_of(module))
 

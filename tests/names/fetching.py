@@ -54,7 +54,8 @@ def check_a_model_comes_home(kernel, wrap):
     kernel.run("%%prun\nmodel = optimizer = scheduler = 0\ndel model, optimizer, scheduler")
     kernel.run("model = alias = Net()\nweight = model.up.weight")
     kernel.run("plain = Net()\nplains = trainers(plain)\ntrain(plain, *plains)")
-    make = f"model = model.to(device)\nmodel = {wrap}\noptimizer, scheduler = trainers(model)"
+    move = "model = model.to(device)\n" * ("model" in wrap)
+    make = f"{move}model = {wrap}\noptimizer, scheduler = trainers(model)"
     kernel.run(f"%%prun\n{make}\ntrain(model, optimizer, scheduler)")
     assert "%nbdist fetch model" in kernel.run("model").stderr
     quietly(kernel, "%nbdist fetch model")

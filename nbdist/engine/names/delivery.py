@@ -255,7 +255,9 @@ class Delivery:
 
     def commit(self) -> m.Receipt:
         names, taken = self._names, {offer.name for offer in self._taken if not offer.is_lent}
-        notes = self._notes + left_behind(taken, self._namespace, self._values)
+        notes = self._notes + left_behind(
+            taken, self._namespace, self._values, self._request.remade
+        )
         merged = {merge.change.number for merge in self._merges}
         edited = {
             n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
@@ -283,6 +285,7 @@ class Delivery:
         names.disputes.names.update(self._kept | dict.fromkeys(self._unmerged, Why.TAKEN))
         for offer in (offer for offer in self._offers if not offer.is_lent):
             names.seen[offer.key] = offer.stamp
+            merging.follow_mode(self._value(offer.name), self._merges)
             if offer.name and offer.name not in taken and offer.name not in self._kept:
                 self._check_reach(offer)
         sent = {item.number for item in self._new} | {n for o in self._offers for n in o.numbers}
@@ -363,6 +366,8 @@ class Delivery:
                 restored.append(self._swap(twin, change))
             elif merge.clash:
                 disputes.twins[twin] = Why.BOTH
+            elif merge.verdict is Verdict.FREEZE:
+                continue
             elif twin.is_disguised and merge.verdict is Verdict.MERGE:
                 disputes.twins.pop(twin, None)
             elif merge.verdict is not Verdict.MERGE or not self._copies.differs(twin):

@@ -28,7 +28,7 @@ class Why(enum.Enum):
     CHANGED = _KEPT + "the ranks changed it." + _WAYS_OUT
     FROM_OUT = _KEPT + "the ranks assigned it, and the notebook's came from --out." + _WAYS_OUT
     SHARES = _KEPT + "it shares parameters with a model that they keep." + _WAYS_OUT
-    BOTH = _KEPT + "both sides changed it in place." + _WAYS_OUT
+    BOTH = _KEPT + "the notebook edited what the ranks have worked on." + _WAYS_OUT
     REPLACED = _KEPT + "the notebook changed an object that the ranks have replaced." + _WAYS_OUT
     TAKEN = (
         "`{name}` is the notebook's, which was changed in place after the ranks assigned their "
@@ -129,14 +129,19 @@ def _say(why: Why, name: str, holder: str) -> str:
     )
 
 
-def left_behind(replaced: set[str], namespace: Namespace, new: Namespace) -> list[str]:
+def left_behind(
+    replaced: set[str], namespace: Namespace, new: Namespace, remade: frozenset[str]
+) -> list[str]:
     """Notes on the optimizers and wrappers of models that are about to be replaced."""
     return [
         f"`{name}` on the ranks still holds the parameters of the old `{model}`; make it again"
         for model in replaced
         if kinds.is_model(old := namespace.get(model)) and old is not new[model]
         for name, value in namespace.items()
-        if name not in replaced and value is not old and _is_built_on(value, old)
+        if name not in replaced
+        and name not in remade
+        and value is not old
+        and _is_built_on(value, old)
     ]
 
 

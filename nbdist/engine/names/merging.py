@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin, by_key, inside_of
+from nbdist.engine.training.state import unwrap
 from nbdist.values import kinds
 from nbdist.wire import objects
 from nbdist.wire.codec import main_namespace
-from nbdist.wire.objects import GONE, Form
+from nbdist.wire.objects import GONE, REQUIRES_GRAD, Form
 from nbdist.wire.outline import digest_of
 from nbdist.wire.sharing import Change
 from nbdist.wire.survey import fingerprint
@@ -24,6 +26,7 @@ class Verdict(enum.Enum):
     KEEP = enum.auto()
     AGREE = enum.auto()  # The notebook has loaded the weights that the rank trained.
     MARK = enum.auto()  # It has them too, and has frozen one or set an attribute on it.
+    FREEZE = enum.auto()  # It has only frozen or unfrozen one, of which the rank's is newer.
 
 
 @dataclass
@@ -52,8 +55,13 @@ def decide(
     return merge
 
 
+def _written(twin: Twin, change: Change) -> dict[Any, bool]:
+    """The keys that the notebook's code has written since, and whether it surely did."""
+    return {key: sure for key, (when, sure) in change.written.items() if when > twin.version}
+
+
 def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> Merge:
-    written = {key: sure for key, (when, sure) in change.written.items() if when > twin.version}
+    written = _written(twin, change)
     if not copies.is_work(twin):
         return Merge(twin, change, Verdict.OVERWRITE)
     target = twin.get()
@@ -84,6 +92,8 @@ def _sent_again(twin: Twin, base: dict[Any, Any], body: Any, new: dict[int, int]
 
 def _keep_tensor(copies: Copies, twin: Twin, change: Change) -> Merge:
     pair = (twin.get(), change.body)
+    if merge := _freeze(copies, twin, change):
+        return merge
     on_host = (array.detach().cpu() if kinds.is_tensor(array) else array for array in pair)
     if len({copies.digest(array, Form.ARRAY) for array in on_host}) > 1:
         return Merge(twin, change, Verdict.KEEP, clash=True)
@@ -92,6 +102,24 @@ def _keep_tensor(copies: Copies, twin: Twin, change: Change) -> Merge:
     if twin.is_disguised or copies.differs(twin):  # Either side may have frozen it.
         return Merge(twin, change, Verdict.KEEP, clash=True)
     return Merge(twin, change, Verdict.MARK)
+
+
+def _freeze(copies: Copies, twin: Twin, change: Change) -> Merge | None:
+    """None unless the notebook has set `requires_grad`, and left the numbers as they were."""
+    body, target = change.body, twin.get()
+    if twin.is_disguised or not (kinds.is_parameter(body) and body.is_floating_point()):
+        return None
+    wanted, written = body.requires_grad, _written(twin, change)
+    flipped, same = (
+        copies.digest(body.requires_grad_(on), Form.ARRAY) for on in (not wanted, wanted)
+    )
+    if flipped == twin.digest:
+        return Merge(twin, change, Verdict.FREEZE)
+    if same != twin.digest or written.keys() != {REQUIRES_GRAD}:
+        return None
+    if written[REQUIRES_GRAD] or target.requires_grad == wanted:
+        return Merge(twin, change, Verdict.FREEZE)
+    return Merge(twin, change, Verdict.KEEP, clash=True)
 
 
 def _marks(array: Any) -> dict[str, Any]:
@@ -136,6 +164,10 @@ def apply(copies: Copies, merge: Merge) -> bool:
     if merge.verdict is Verdict.AGREE:
         twin.worked = True
         return True
+    if merge.verdict is Verdict.FREEZE:
+        target.requires_grad_(body.requires_grad)
+        twin.digest = copies.digest(body, Form.ARRAY)
+        return True
     if merge.verdict is Verdict.MARK:
         vars(target.requires_grad_(body.requires_grad)).update(vars(body))
         return True
@@ -170,3 +202,12 @@ def relink(copies: Copies, old: Twin, new: Any) -> None:
             else:
                 objects.overwrite(holder, parent.form, [new if i is was else i for i in found])
             parent.is_changed |= not unchanged
+
+
+def follow_mode(value: Any, merges: list[Merge]) -> None:
+    """The notebook's `model.eval()` is for the wrappers that the rank has put around it too."""
+    if not kinds.is_model(value) or (core := unwrap(value)) is value:
+        return
+    if any(m.twin.get() is core and "training" in m.change.written for m in merges):
+        for wrapper in itertools.takewhile(lambda part: part is not core, value.modules()):
+            wrapper.training = core.training

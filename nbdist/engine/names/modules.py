@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 from typing import Any
 
-from nbdist.wire.scopes import is_users_module, path_of
+from nbdist.wire.messages import Reloading
+from nbdist.wire.scopes import is_users_module, modification_time
 
 
 class UserModules:
@@ -25,16 +25,19 @@ class UserModules:
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             if is_users_module(name):
-                self._modified[name] = _modification_time(path_of(name))
+                self._modified[name] = modification_time(name)
 
-    def follow_edits(self, autoreload: bool) -> list[str]:
-        """Reload edited modules, or else return a note, once for each edit."""
+    def follow_edits(self, reloading: Reloading) -> list[str]:
+        """Reload edited modules as the notebook has, or else return a note, once for each edit."""
         notes = []
         for name, known in self._modified.items():
-            now = _modification_time(path_of(name))
+            now = modification_time(name)
             if now in (known, 0):
                 continue
-            if autoreload:
+            if (name, now) in reloading.files:
+                self._modified[name] = now
+                importlib.reload(sys.modules[name])
+            elif reloading.everything:
                 from IPython.extensions.autoreload import superreload
 
                 superreload(sys.modules[name], importlib.reload, self._old_objects)
@@ -46,10 +49,3 @@ class UserModules:
                     "Use %load_ext autoreload and %autoreload 2, or %nbdist restart"
                 )
         return notes
-
-
-def _modification_time(path: str) -> int:
-    try:
-        return os.stat(path).st_mtime_ns
-    except OSError:
-        return 0

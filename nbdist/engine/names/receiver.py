@@ -61,7 +61,7 @@ class Receiver:
 
     def _as_user_code(self, request: m.Deliver) -> tuple[list[str], Callable[[], m.Receipt]]:
         """`stack` knows this function by name: what runs below it can be interrupted."""
-        notes = [] if self._names.in_a_job else self._modules.follow_edits(request.autoreload)
+        notes = [] if self._names.in_a_job else self._modules.follow_edits(request.reloading)
         for module in request.imports:
             with contextlib.suppress(ImportError):  # It was only a guess.
                 importlib.import_module(module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from nbdist.wire.launch import Address
 from nbdist.wire.messages.answers import (
@@ -35,15 +35,24 @@ class Surroundings:
     switches: dict[str, Any] = field(default_factory=dict)  # As `wire.switches` names them.
 
 
+class Reloading(NamedTuple):
+    everything: bool = False  # As under %autoreload.
+    files: frozenset[tuple[str, int]] = frozenset()  # Modules, each with its file's time.
+
+
+_NO_RELOADING = Reloading()
+
+
 @dataclass(frozen=True)
 class Deliver(Request[Receipt]):
     offers: tuple[Offer, ...] = ()
     parcels: tuple[Parcel, ...] = ()  # As `wire.sharing` writes it.
     imports: tuple[str, ...] = ()
     surroundings: Surroundings | None = None
-    autoreload: bool = False
+    reloading: Reloading = _NO_RELOADING
     stamp: int = 0  # The call's. An Interrupt with this stamp ends the delivery with a refusal.
     fetched: tuple[Fetched, ...] = ()
+    remade: frozenset[str] = frozenset()  # The call assigns these names.
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ class Run(Request[Done]):
     lends: bool = False  # Leave its large buffers where they are, until they are released.
     displays: bool = False  # Show the value.
     solo: bool = False  # In a world of one.
-    autoreload: bool = False
+    reloading: Reloading = _NO_RELOADING
     keeps_failure: bool = False  # For the debugger, which needs the last failure's frames.
     watch: Watch = field(default_factory=Watch)
     is_look: bool = False  # It runs while a job is held.

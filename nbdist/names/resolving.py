@@ -1,0 +1,189 @@
+"""What an expression in the notebook's code leads to. It looks at values, and runs no code."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from types import MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from nbdist.names.observer import Observer
+from nbdist.names.steps import Program
+from nbdist.values import kinds
+from nbdist.wire import scopes
+from nbdist.wire.objects import ATOMS, GONE, MODULE_TABLES
+
+LOOPED = 64
+_SAME_MEMORY = {"data", "detach", "numpy"}
+_PARAMETERS = ("parameters", "named_parameters")
+_ITEMS = {"values", "items", "buffers", "modules", "children", *_PARAMETERS}
+_LAYERS = ("Sequential", "ModuleList", "ModuleDict")
+
+
+class Found(NamedTuple):
+    """What an expression leads to."""
+
+    value: Any
+    inside: bool = False  # It is something within that value.
+    home: str = ""  # The module's variable that it is in, as "module:attribute".
+    as_dict: bool = False  # It is that value's `vars`.
+
+
+class Resolver:
+    """For one program, with the variables that it has now."""
+
+    def __init__(
+        self,
+        observer: Observer,
+        program: Program,
+        namespace: dict[str, Any],
+        variables: Mapping[str, Any],
+    ) -> None:
+        self._observer = observer
+        self._program = program
+        self._namespace = namespace
+        self._variables = variables
+        self._prefix = "" if namespace is observer.namespace else f"{namespace.get('__name__')}:"
+        self.aliases: dict[str, list[Found]] = {}
+        self._to_come: Counter[str] = Counter()  # Assignments in later steps.
+
+    def _is_global(self, name: str) -> bool:
+        return name not in self._program.locals and not name.startswith(".")
+
+    def _resolve(self, node: ast.expr | None) -> list[Found]:
+        match node:
+            case ast.Constant(value):
+                return [Found(value)]
+            case ast.Name(name):
+                return self._look_up(name)
+            case ast.Attribute(owner, "__dict__") | ast.Call(ast.Name("vars"), [owner]):
+                return [one._replace(as_dict=True) for one in self._resolve(owner)]
+            case ast.Attribute(owner, name):
+                return list(filter(None, (attribute_of(one, name) for one in self._resolve(owner))))
+            case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "get"), [key, *_]):
+                return [_item(one, self._atom(key)) for one in self._resolve(owner)]
+            case ast.Call(ast.Attribute(owner, name)) if name in _SAME_MEMORY:
+                return self._resolve(owner)
+            case ast.Call(ast.Name("globals")):
+                return [Found(self._namespace)]
+        return []
+
+    def _look_up(self, name: str) -> list[Found]:
+        if name in self.aliases:
+            return self.aliases[name]
+        if self._to_come[name]:
+            value = self._observer.last_seen(name) if self._is_global(name) else GONE
+        elif self._is_global(name):
+            value = self._namespace.get(name, vars(builtins).get(name, GONE))
+        else:
+            value = self._variables.get(name, GONE)
+        home = self._prefix + name if self._prefix and self._is_global(name) else ""
+        return [] if value is GONE else [Found(value, home=home)]
+
+    def _items(self, node: ast.expr | None) -> list[Found]:
+        match node:
+            case ast.Tuple(parts) | ast.List(parts):
+                return [found for part in parts for found in self._resolve(part)]
+            case ast.Call(ast.Name("enumerate"), [items, *_]):
+                return self._items(items)
+            case _ if parameters := self._parameters(node):
+                return parameters
+            case ast.Call(ast.Attribute(owner, name)) if name in _ITEMS:
+                return self._members(owner, (dict,))
+        return self._members(node, (list, tuple))
+
+    def _parameters(self, node: ast.expr | None) -> list[Found]:
+        """For `model.parameters()`."""
+        match node:
+            case ast.Call(ast.Attribute(owner, name), [], []) if name in _PARAMETERS:
+                return parameters_of(self._exact(owner))
+        return []
+
+    def _members(self, node: ast.expr | None, containers: tuple[type, ...]) -> list[Found]:
+        found = []
+        for one in self._resolve(node):
+            if not one.inside and type(one.value) in containers and len(one.value) <= LOOPED:
+                values = one.value.values() if type(one.value) is dict else one.value
+                found += [one._replace(value=item) for item in values]
+            else:
+                found.append(one._replace(inside=True))
+        return found
+
+    def _exact(self, node: ast.expr | None) -> Any:
+        found = self._resolve(node)
+        return found[0].value if len(found) == 1 and not found[0].inside else GONE
+
+    def _atom(self, node: ast.expr | None) -> Any:
+        value = self._exact(node)
+        return value if type(value) in ATOMS else GONE
+
+    def _truth(self, test: ast.expr | None) -> bool | None:
+        """None if it is not known."""
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return None if (truth := self._truth(operand)) is None else not truth
+            case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant(name)]):
+                return bool(name == self._namespace.get("__name__"))
+            case ast.Tuple(parts) | ast.List(parts):
+                return bool(parts)
+            case ast.Call(ast.Name("range"), arguments):
+                with contextlib.suppress(TypeError, ValueError):
+                    return bool(range(*map(self._atom, arguments)))
+            case ast.Call(ast.Attribute(owner, "values" | "items")):
+                return self._truth(owner)
+            case ast.Call() if self._parameters(test):
+                return True
+            case ast.Name() | ast.Constant() if (value := self._atom(test)) is not GONE:
+                return bool(value)
+            case _ if type(value := self._exact(test)) in (list, tuple, dict) and value:
+                return True  # One that is empty now may have been emptied by the block itself.
+        return None
+
+
+def parameters_of(model: Any) -> list[Found]:
+    return list(map(Found, model.parameters())) if kinds.is_model(model) else []
+
+
+def home_of(owner: Any, attribute: str) -> str:
+    """The name of a module's variable, or of an attribute of a class that stays in its module."""
+    if isinstance(owner, ModuleType):
+        return attribute if owner.__name__ == "__main__" else f"{owner.__name__}:{attribute}"
+    if isinstance(owner, type) and scopes.is_users_module(str(owner.__module__)):
+        return (
+            ""
+            if "<" in owner.__qualname__
+            else f"{owner.__module__}:{owner.__qualname__}.{attribute}"
+        )
+    return ""
+
+
+def attribute_of(owner: Found, name: str) -> Found | None:
+    value = owner.value
+    if owner.inside or (kinds.is_tensor(value) and name in _SAME_MEMORY):
+        return owner
+    found = inspect.getattr_static(value, name, GONE)
+    if found is GONE and kinds.is_module(value):
+        tables = (vars(value).get(table, {}) for table in MODULE_TABLES)
+        found = next((table[name] for table in tables if name in table), GONE)
+    if type(found) in (staticmethod, classmethod):
+        found = found.__func__
+    elif type(found) is MemberDescriptorType and not isinstance(value, type):
+        found = getattr(value, name, GONE)
+    home = home_of(value, name)
+    return None if found is GONE else Found(found, home=home if ":" in home else owner.home)
+
+
+def _item(owner: Found, key: Any) -> Found:
+    if not owner.inside and any(kinds.is_a(owner.value, "torch.nn", kind) for kind in _LAYERS):
+        layers = vars(owner.value).get("_modules", {})
+        owner = owner._replace(value=list(layers.values()) if type(key) is int else layers)
+    base: Any = next((b for b in (dict, list, tuple) if isinstance(owner.value, b)), None)
+    if base and not owner.inside:
+        with contextlib.suppress(LookupError, TypeError):
+            if base is not dict or dict.__contains__(owner.value, key):
+                return owner._replace(value=base.__getitem__(owner.value, key))
+    return owner._replace(inside=True)

@@ -1,0 +1,177 @@
+"""Ordinary habits around a model that lives on both sides."""
+
+import pytest
+
+from tests.names.fetching import SETUP, quietly
+
+FRESH = "%%prun --push model\n"
+TRAIN = "train(model, *trainers(model))"
+
+
+@pytest.fixture(scope="module")
+def kernel(kernel):
+    kernel.run(SETUP + "def total(model): return sum(p.sum().item() for p in model.parameters())")
+    return kernel
+
+
+@pytest.fixture
+def trained(kernel):
+    kernel.run("model = Net()")
+    kernel.run(f"{FRESH}model = DDP(model)\n{TRAIN}")
+
+
+def test_each_fetch_of_a_sweep_gives_another_model(kernel):
+    kernel.run("results = []")
+    for value in (1, 2):
+        kernel.run(f"%%prun\nswept = Net(); swept.up.bias.data.fill_({value});")
+        quietly(kernel, "results.append(pool.fetch('swept'))")
+    kernel.run("with nbdist.DevicePool(cpus=1) as other:\n"
+               "    other.push(swept=Net()); results.append(other.fetch('swept'))")  # fmt: skip
+    assert kernel.eval("[one.up.bias[0].item() for one in results[:2]]") == [1, 2]
+
+
+def test_fetching_a_copy_leaves_the_original(kernel):
+    kernel.run("student = teacher = Net()")
+    kernel.run("%%prun\nstudent = copy.deepcopy(student); train(student, *trainers(student))")
+    kernel.run("%nbdist fetch student")
+    assert kernel.eval("total(teacher) == total(Net()) != total(student)")
+
+
+def test_a_fetch_tells_of_the_edits_that_it_undoes(kernel, trained):
+    kernel.run("model.drop.p = 0.5")
+    assert "fetch undid" in kernel.run("%nbdist fetch model").text
+    quietly(kernel, "assert model.drop.p == 0\n%nbdist fetch model")
+
+
+def test_settings_that_both_sides_changed_come_with_their_model(kernel):
+    kernel.run("model = Net(); model.conf = conf = {}")
+    kernel.run(f"{FRESH}model.conf['a'] = 1")
+    assert "fetch undid" in kernel.run("conf['b'] = 2\n%nbdist fetch model").text
+    quietly(kernel, "assert model.conf is conf and conf == {'a': 1}")
+
+
+@pytest.mark.parametrize(
+    "switch", ["for p in model.parameters(): p.requires_grad = {}", "model.requires_grad_({});"]
+)
+def test_freezing_reaches_a_trained_model_and_keeps_its_weights(kernel, switch):
+    kernel.run("model = Net()")
+    kernel.run(f"{FRESH}{TRAIN}")
+    weights = kernel.ranks("total(model)")
+    kernel.run("%%prun\nmodel.up.requires_grad_(False);")
+    for on in (True, False, True):
+        kernel.run(switch.format(on))
+        quietly(kernel, f"%%prun\nassert all(p.requires_grad is {on} for p in model.parameters())")
+    assert kernel.ranks("total(model)") == weights
+    kernel.run("model = Net()")
+    assert "--push model" in kernel.run("%%prun\nmodel;").text
+
+
+def test_a_model_that_was_trained_under_another_name_is_told(kernel):
+    kernel.run("inner = Net(); box = {'model': inner}; weights = list(inner.parameters())")
+    kernel.run("%%prun\ntrain(box['model'], *trainers(box['model']))")
+    for name in ("inner", "weights"):
+        assert "%nbdist fetch box" in kernel.run(f"{name};").stderr
+    assert "fetch box" in kernel.run("%nbdist fetch inner", "UsageError").stderr
+    quietly(kernel, "%nbdist fetch box")
+    quietly(kernel, "assert total(inner) != total(Net()) and weights")
+
+
+def test_a_model_that_the_notebook_compiled_stays_one_with_the_plain_one(kernel):
+    kernel.run("raw = Net(); compiled = torch.compile(raw, backend='eager')")
+    kernel.run("%%prun\nnext(compiled.parameters()).data.fill_(3);")
+    assert kernel.ranks("raw.up.weight[0, 0].item()") == [3, 3]
+    kernel.run("%nbdist fetch compiled")
+    assert kernel.eval("raw.up.weight[0, 0].item()") == 3
+
+
+def test_an_augmented_assignment_reads_the_notebooks_value(kernel):
+    kernel.run("rate = 1.0")
+    kernel.run("%%prun\nrate *= 0.5")
+    assert "%nbdist fetch rate" in kernel.run("rate *= 0.1").stderr
+
+
+@pytest.mark.parametrize(
+    ("make", "place", "reset"),
+    [
+        ("{'lr': 1}", "given['lr']", "given |= {'lr': 1}"),
+        ("__import__('argparse').Namespace(lr=1)", "given.lr", "vars(given).update(lr=1)"),
+        ("1", "given", "given *= 1"),
+    ],
+)
+def test_a_reset_to_the_notebooks_own_value_arrives(kernel, make, place, reset):
+    kernel.run(f"given = {make}")
+    kernel.run(f"%%prun\n{place} += 1")
+    kernel.run(reset)
+    assert kernel.ranks(place) == [1, 1]
+
+
+def test_a_global_that_forward_reads_is_told(kernel):
+    kernel.run(
+        "HEAT = 1\nclass Warm(nn.Module):\n    def forward(self): return HEAT\nwarm = Warm()"
+    )
+    kernel.run("%%prun\nHEAT = 2")
+    assert "%nbdist fetch HEAT" in kernel.run("warm()").stderr
+
+
+def test_a_fetched_name_stays_scattered_or_is_told(kernel):
+    kernel.run("rows = list(range(6))")
+    kernel.run("%%prun --scatter rows\nrows;")
+    kernel.run("%nbdist fetch rows\nrows = list(range(8))")
+    assert kernel.ranks("sum(rows)") == [6, 22]
+    assert "no longer scattered" in kernel.run("%nbdist fetch rows --ranks 0").text
+
+
+def test_the_users_module_is_patched_and_reloaded_on_the_ranks(kernel):
+    source = "class Twice:\n    def __call__(self): return {}\n"
+    (kernel.folder / "own_library.py").write_text(source.format(1))
+    kernel.run("import importlib, own_library")
+    kernel.run("%%prun\ntwice = own_library.Twice()")
+    (kernel.folder / "own_library.py").write_text(source.format(22))
+    kernel.run("importlib.reload(own_library);")
+    quietly(kernel, "%%prun\ntwice = own_library.Twice(); assert twice() == 22")
+    kernel.run("own_library.Twice.__call__ = lambda self: 7")
+    assert kernel.ranks("twice()") == [7, 7]
+    assert "is a module" in kernel.run("%nbdist fetch own_library").text
+
+
+def test_a_patch_to_a_library_is_told(kernel):
+    kernel.run("nn.Softsign.forward = lambda self, x: x")
+    assert "replaced `Softsign.forward`" in kernel.run("%%prun\npass").text
+
+
+def test_reading_a_model_that_a_job_is_training_is_told(kernel):
+    kernel.run("model = Net()")
+    kernel.run(f"%%prun --push model --background\nwhile True: {TRAIN}")
+    try:
+        assert "a job is working" in kernel.run("total(model)").stderr
+        kernel.run("%nbdist fetch model --ranks 0")
+        quietly(kernel, "total(model)")
+    finally:
+        kernel.run("%nbdist interrupt")
+
+
+def test_eval_reaches_the_wrapper(kernel, trained):
+    kernel.run("%nbdist fetch model")
+    for method, mode in (("eval", False), ("train", True)):
+        kernel.run(f"model.{method}();")
+        assert kernel.ranks("model.training, model.module.training") == [(mode, mode)] * 2
+
+
+def test_a_fetch_from_one_rank_settles_the_note(kernel, trained):
+    kernel.run("%nbdist fetch model --ranks 0")
+    quietly(kernel, "total(model)")
+    kernel.run(f"%%prun\n{TRAIN}")
+    assert "%nbdist fetch model" in kernel.run("total(model)").stderr
+
+
+def test_a_cell_that_makes_the_optimizer_again_is_not_told_to(kernel):
+    for _ in range(2):
+        kernel.run("model = Net()")
+        quietly(kernel, f"{FRESH}model = DDP(model); sgd = torch.optim.SGD(model.parameters())")
+    assert "`sgd`" in kernel.run(f"{FRESH}pass").text
+
+
+def test_a_rank_that_is_no_ranks_is_told_each_time(kernel):
+    kernel.run("rank = 8")
+    assert all("`rank` is not sent" in kernel.run("%%prun\nrank;").text for _ in range(2))
+    kernel.run("del rank")
