@@ -58,7 +58,20 @@ def describe(error: BaseException, device: torch.device, hint: str = "") -> Fail
         from_peer=from_peer,
         in_a_pass=replicas.came_in_a_pass(error),
         ruined=not from_peer and _context_is_ruined(message, device),
+        handling=describe(own, device) if (own := _own_error_behind(error)) else None,
     )
+
+
+def _own_error_behind(error: BaseException) -> BaseException | None:
+    """What a rank was handling when it was stopped, as in `finally: dist.barrier()`."""
+    link: BaseException | None = error
+    seen = set()
+    while link is not None and id(link) not in seen:
+        if isinstance(link, Exception) and not _is_from_peer(link):
+            return None if link is error else link
+        seen.add(id(link))
+        link = link.__context__
+    return None
 
 
 def _is_from_peer(error: BaseException) -> bool:

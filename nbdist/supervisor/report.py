@@ -65,7 +65,7 @@ def error_of(call: Outcome) -> BaseException | None:
         return error
     if call.freed:
         text = deadlock.describe(call.freed, call.results.keys(), call.order.noun)
-        lines = [f"{text}.", _solo_advice(call)]
+        lines = [f"{text}.", _being_handled(call, failures), _solo_advice(call)]
         lines.append("The waiting was ended, and every variable is intact.")
         return DeadlockError("\n".join(filter(None, lines)), call.freed)
     return None
@@ -157,7 +157,7 @@ def describe_deaths(deaths: Mapping[int, Died]) -> str:
     if replaced := deaths.keys() - lost:
         lines.append(
             f"A new process takes the place of {name_ranks(replaced)}, whose variables are gone. "
-            "The other ranks keep theirs."
+            "Ranks that live keep theirs."
         )
     if lost:
         whys = "; ".join(dict.fromkeys(deaths[rank].last_output for rank in lost))
@@ -181,9 +181,20 @@ def _how(death: Died) -> str:
 
 def _bystanders(call: Outcome, failures: Mapping[int, Failure]) -> str:
     stopped = {rank for rank, done in call.results.items() if done.failure} | call.freed.keys()
-    ranks = stopped - failures.keys() - call.deaths.keys()
+    ranks = stopped - failures.keys() - call.deaths.keys() - _handling(call, failures).keys()
     verb = "was" if len(ranks) == 1 else "were"
-    return f"{name_ranks(ranks)} {verb} only waiting, and {verb} stopped." if ranks else ""
+    waiting = f"{name_ranks(ranks)} {verb} only waiting, and {verb} stopped." if ranks else ""
+    return "\n".join(filter(None, [_being_handled(call, failures), waiting]))
+
+
+def _handling(call: Outcome, failures: Mapping[int, Failure]) -> dict[int, Failure]:
+    stopped = {rank: done.failure for rank, done in call.results.items() if rank not in failures}
+    return {rank: echo.handling for rank, echo in stopped.items() if echo and echo.handling}
+
+
+def _being_handled(call: Outcome, failures: Mapping[int, Failure]) -> str:
+    text = describe_failures(_handling(call, failures))
+    return text and f"The waiting began in an `except` or `finally` block, after this:\n{text}"
 
 
 def _rebuild(failure: Failure) -> BaseException | None:
