@@ -19,12 +19,14 @@ from typing import Any
 import torch
 
 from nbdist.errors import is_library, is_plumbing
+from nbdist.spmd.snapshots import rollback, snapshot
 from nbdist.wire.traffic import NEW_GROUP, Frame, Operation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NEVER_WAITS_FOR_A_PEER = tuple(_TORCH + part for part in ("utils", "serialization", "multiproc"))
 _WAITING_CALL = re.compile(r"\.(wait|result|synchronize)\(")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_SNAPSHOTS = (snapshot.__code__, rollback.__code__)
 _THREAD_WAITS = (threading.Thread.join.__code__, Future.result.__code__)
 
 
@@ -101,6 +103,8 @@ def blocked_in(frames: list[FrameType], *, on_stream: bool) -> str | None:
     if not calls and any(frame.f_code in _THREAD_WAITS for frame in frames):
         stacks = (_outermost_first(frame) for frame in sys._current_frames().values())
         calls = next(filter(None, map(_distributed_calls, stacks)), [])
+    if calls and (ours := [f.f_code for f in frames if f.f_code in _SNAPSHOTS]):
+        return f"nbdist.{ours[0].co_name}"
     if calls:
         return NEW_GROUP if "_new_process_group_helper" in calls else calls[0]
     in_torch = top.filename.startswith(_TORCH) and not top.filename.startswith(

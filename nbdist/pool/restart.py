@@ -21,7 +21,7 @@ _READ_AT_START = re.compile(
 # Libraries set these themselves when they are imported.
 _SET_BY_IMPORTS = {
     *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "CUDA_MODULE_LOADING"),
-    "TORCHINDUCTOR_CACHE_DIR",
+    *("TORCHINDUCTOR_CACHE_DIR", "PYTORCH_NVML_BASED_CUDA_CHECK"),
 }
 
 

@@ -30,6 +30,10 @@ def read_name(name: object) -> str:
     )
 
 
+def variable_of(name: str) -> str:
+    return re.split(r"[.\[]", name)[0]
+
+
 def list_names(names: Collection[str]) -> str:
     shown = ", ".join(f"`{name}`" for name in list(names)[:_LISTED_NAMES])
     return shown + f" and {len(names) - _LISTED_NAMES} more" * (len(names) > _LISTED_NAMES)
@@ -65,7 +69,7 @@ class Record:
 
     @property
     def variables(self) -> set[str]:
-        return {re.split(r"[.\[]", name)[0] for name in self.names}
+        return set(map(variable_of, self.names))
 
     @property
     def contents(self) -> str:

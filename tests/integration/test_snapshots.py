@@ -94,5 +94,27 @@ def test_a_trainer_goes_back_and_outlives_a_death(new_kernel, library):
     assert "after 6 optimizer steps" in error
     kernel.run(build)
     assert "when it next starts" in kernel.run(re.search(r"%nbdist rollback \S+", error)[0]).stdout
-    for own in kernel.ranks("os.environ.pop('DIE_AT', ''); fit()\nweights(model)"):
-        assert own == pytest.approx(trained[0], abs=1e-6)
+    kernel.run("%nbdist snapshot waiting")
+    for _ in range(2):
+        for own in kernel.ranks("os.environ.pop('DIE_AT', ''); fit()\nweights(model)"):
+            assert own == pytest.approx(trained[0], abs=1e-6)
+        kernel.run("%nbdist rollback waiting")
+
+
+def test_a_rollback_restores_the_place_in_an_accumulation(new_kernel):
+    pytest.importorskip("accelerate")
+    kernel = new_kernel()
+    kernel.run("""%%prun --cpus 2
+import accelerate, nbdist, torch
+accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, cpu=True)
+net = torch.nn.Linear(1, 1)
+net, sgd = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
+def replay():
+    nbdist.rollback()
+    for step in range(3):
+        with accelerator.accumulate(net):
+            accelerator.backward(net(torch.ones(1) * step).square().sum())
+            sgd.step(); sgd.zero_grad()
+    return [p.item() for p in net.parameters()]
+nbdist.snapshot()""")
+    assert kernel.ranks("replay() == replay()") == [True, True]

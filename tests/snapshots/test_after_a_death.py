@@ -119,3 +119,50 @@ def test_a_death_in_a_snapshot_leaves_the_one_before(kernel, training):
     training.build("'fsdp2'")
     kernel.run("%nbdist rollback")
     assert training.mark() == warm
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp2"])
+def test_a_snapshot_of_the_survivors_alone_is_refused(kernel, training, how):
+    training.build(repr(how))
+    kernel.run("%nbdist snapshot")
+    training.kill(1)
+    before = training.listed()
+    assert "rank 1 lost `model`" in kernel.run("%nbdist snapshot", "UsageError").stderr
+    assert training.listed() == before
+
+
+def test_a_rollback_that_would_part_the_replicas_is_refused(kernel, training):
+    training.build()
+    training.on_ranks(f"if rank == 1: del {STATE}")
+    kernel.run("%nbdist snapshot")
+    training.build("seed=1")
+    assert "on rank 1, `model` was missing" in kernel.run("%nbdist rollback", "UsageError").stderr
+
+
+def test_a_leftover_sharded_model_does_not_cost_the_replicated_one(kernel, training):
+    training.on_ranks("old = build('fsdp2')")
+    training.build()
+    training.train(2)
+    warm = training.mark(buffers=False)
+    error = training.kill(1)
+    assert "`old[0]` is sharded" in error
+    training.build("seed=1")
+    kernel.run(*lines_in(error))
+    assert training.mark(buffers=False) == warm
+
+
+def test_the_line_for_a_function_works_beside_an_older_global_model(kernel, training):
+    training.build()
+    training.train(3)
+    kernel.run("""
+def run(local_rank, line):
+    net, sgd, steps = build()
+    if line:
+        eval(line)
+        return steps.last_epoch
+    train(net, sgd, steps, 2)
+    die(1)
+""")
+    error = kernel.run("pool.run(run, '')", raises="RankDiedError").traceback
+    assert "3 of `optimizer`, 2 of `sgd`" in error
+    assert kernel.eval(f"list(pool.run(run, {lines_in(error)[0]!r}))") == [2] * RANKS

@@ -217,3 +217,47 @@ def test_memory_is_freed_by_a_drop_and_with_the_pool(kernel, training):
     assert "snapshots end with it: last" in kernel.run("%nbdist stop").stderr
     assert not psutil.wait_procs(processes, 10)[1]
     kernel.run("%nbdist restart")
+
+
+def test_each_trial_from_one_snapshot_has_its_own_rate(kernel, training):
+    rates = kernel.ranks("""
+model = network(); optimizer = torch.optim.SGD(model.parameters(), lr=1)
+nbdist.snapshot()
+rates = []
+for lr in (0.1, 0.01):
+    nbdist.rollback()
+    optimizer.param_groups[0]["lr"] = lr
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    rates.append(optimizer.param_groups[0]["lr"])
+rates""")
+    assert rates == [[0.1, 0.01]] * RANKS
+
+
+@pytest.mark.parametrize("only", ["average,run", "model,average,run"])
+def test_a_named_variable_that_holds_the_model_keeps_it_and_gets_the_rest(kernel, training, only):
+    training.build()
+    training.on_ranks("""
+class Average:
+    def __init__(self, model): self.model, self.shadow = model, {"w": torch.zeros(1)}
+average, run = Average(model.module), dict(optimizer=optimizer, step=5, lock=__import__("threading").Lock())""")  # fmt: skip
+    assert "`run['lock']` cannot be saved" in kernel.run(f"%nbdist snapshot --only {only}").stdout
+    training.on_ranks("average.shadow['w'] += 1; run['step'] = 9")
+    kernel.run("%nbdist rollback")
+    read = "average.model is model.module, average.shadow['w'].item(), run['step']"
+    assert kernel.ranks(read) == [(True, 0, 5)] * RANKS
+
+
+@pytest.mark.parametrize("alone", ["if rank == 0: nbdist.snapshot()\ndist.barrier()", "if rank == 1: nbdist.rollback()"])  # fmt: skip
+def test_a_call_on_one_rank_costs_no_shard(kernel, training, alone):
+    training.build("'fsdp2'")
+    training.train(1)
+    before = training.mark(buffers=False)
+    error = training.on_ranks(f"{alone}\ntrain({STATE}, 1)", "DeadlockError").traceback
+    assert "waits in nbdist." in error and training.mark(buffers=False) == before
+
+
+@pytest.mark.parametrize("end", ["finally: dist.barrier()", "except Exception: nbdist.snapshot()"])
+def test_an_error_is_shown_though_its_cleanup_waits(kernel, training, end):
+    training.build()
+    code = f"try:\n    if rank == 1: raise ValueError(6 * 7)\n    train({STATE}, 1)\n{end}"
+    assert "rank 1 raised ValueError: 42" in training.on_ranks(code, "DeadlockError").traceback

@@ -280,6 +280,9 @@ class RankNames:
             {name: Origin(stamp, own=True, lost=True) for name in names if ":" not in name}
         )
 
+    def lost(self) -> frozenset[str]:
+        return frozenset(name for name, origin in self.origins.items() if origin.lost)
+
     def why_missing(self, name: str) -> str:
         origin = self.origins.get(name)
         if origin is None or name in self.namespace:

@@ -75,25 +75,28 @@ class Capture:
         self.entries: list[Entry] = []
         self.random = b""
         self.notes: list[str] = []
-        self.step_counts: list[int] = []
+        self.step_counts: dict[str, int] = {}  # By optimizer.
+        self.joint: list[str] = []  # The entries that are replicated or sharded.
         self._trained: dict[str, list[int]] = {}  # By entry: unsharded weights and their state.
         self._scope = scope
 
-    def add_all(self, only: Sequence[str] | None) -> None:
+    def add_all(self, only: Sequence[str] | None, *, with_shards: bool = True) -> None:
         self.random = pickle.dumps(list(map(generator_state, global_generators())))
         for item in self._scope.items(only):
+            if not with_shards and self._scope.is_sharded(item.value):
+                continue
             try:
                 self._add(item)
             except Exception as error:
                 why = f"`{item.name}` cannot be saved ({describe(error)})"
                 # Loaders and the like often have a `state_dict` that only some settings allow.
-                if item.kind not in (OBJECT, GENERATOR) or item.name in (only or ()):
+                if item.kind not in (OBJECT, GENERATOR, VALUE) or item.name in (only or ()):
                     raise SpecError(f"{why}; name the other variables with --only") from error
                 self.notes.append(f"{why}, and is left out")
 
     @property
     def steps(self) -> int | None:
-        return max(self.step_counts, default=None)
+        return max(self.step_counts.values(), default=None)
 
     @functools.cached_property
     def comparable(self) -> dict[str, list[int]]:
@@ -127,9 +130,13 @@ class Capture:
                 return
             rest = SavedModel(extra, _have_gradients(core), *self._ddp_state(item.value))
         elif item.kind == OPTIMIZER:
-            tensors, owners, rest = self._optimizer(core)
+            tensors, owners, rest = self._optimizer(item.name, core)
         elif item.kind == GENERATOR:
             rest = generator_state(core)
+        elif item.kind == PROGRESS and (resume := core.pending):
+            rest = resume.progress
+            for entry in resume.waiting:
+                self._carry(entry, resume, item.trainer)
         elif item.kind == PROGRESS:
             rest = trainers.Progress(core.is_unfinished, core.position())
         elif item.kind == VALUE:
@@ -142,6 +149,7 @@ class Capture:
         layouts = {key: self._scope.named.layout(p) for key, p in distinct.items()}
         whole = (key for key, p in owners.items() if layouts[id(p)] is not Layout.SHARDED)
         self._trained[item.name] = [indices[key] for key in whole]
+        self.joint += [item.name] * any(layout is not Layout.OWN for layout in layouts.values())
         self.entries.append(
             Entry(
                 item.name,
@@ -155,6 +163,22 @@ class Capture:
             )
         )
 
+    def _carry(self, entry: Entry, resume: trainers.Resume, trainer: str) -> None:
+        """A trainer that has not started since a rollback will go on from this."""
+        table, unpacker = self.table, resume.unpacker
+        kept = {i: unpacker.read(i) for i in (*entry.tensors.values(), *entry.rest.tensors)}
+        for index, tensor in kept.items():
+            table.stored[table.add(tensor)] = unpacker.stored[index]
+        name, rest = trainer + entry.name.removeprefix(resume.name), unpacker.load(entry.rest, kept)
+        tensors = {key: table.add(kept[index]) for key, index in entry.tensors.items()}
+        carried = entry._replace(
+            name=name, trainer=trainer, tensors=tensors, rest=table.pickle(rest)
+        )
+        self.entries = [*(other for other in self.entries if other.name != name), carried]
+        self._trained[name] = []
+        if isinstance(rest, SavedOptimizer):
+            self.step_counts[name] = rest.steps
+
     def _ddp_state(self, model: Any) -> tuple[bool, bool]:
         for ddp in self._scope.ddp_wrappers(model):
             is_new = not (wrappers.has_rebuilt_buckets(ddp) or self._has_stepped(ddp))
@@ -167,7 +191,9 @@ class Capture:
         mine = (o for o in optimizers if not own.isdisjoint(map(id, state.parameters_of(o))))
         return _have_gradients(model) or any(map(counters.steps, mine))
 
-    def _optimizer(self, optimizer: Any) -> tuple[dict[Any, Any], dict[Any, Any], SavedOptimizer]:
+    def _optimizer(
+        self, name: str, optimizer: Any
+    ) -> tuple[dict[Any, Any], dict[Any, Any], SavedOptimizer]:
         parameters = state.parameters_of(optimizer)
         places = {id(parameter): place for place, parameter in enumerate(parameters)}
         tensors = loose_weights(parameters, self._scope)
@@ -187,7 +213,7 @@ class Capture:
         entries = dict(optimizer.state)
         by_place = sorted((places[id(p)], e) for p, e in entries.items() if id(p) in places)
         own_count = by_place[0][1].get("step", 0) if by_place else 0  # A compiled step has it.
-        self.step_counts.append(counters.steps(optimizer) or int(own_count))
+        self.step_counts[name] = counters.steps(optimizer) or int(own_count)
         rest = SavedOptimizer(
             {place: split(entry, STATE, place) for place, entry in by_place},
             {key: value for key, value in entries.items() if not isinstance(key, torch.Tensor)},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 import shlex
 from collections.abc import Callable, Sequence
@@ -97,6 +96,11 @@ class Rollback:
                 problems[entry.name] = str(error)
             except Exception as error:
                 problems[entry.name] = f"`{entry.name}` cannot be loaded ({describe(error)})"
+        for name, is_joint in self._only_others_have(manifest.entries, only).items():
+            if is_joint:
+                problems[name] = f"`{name}` was missing at the snapshot, which has only others'"
+            else:
+                plan.notes.append(f"the snapshot does not have `{name}`")
         for name, own in progress.items() if not (problems or skipped) else ():
             self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
         notes = plan.notes + [f"`{name}` is not there, and was skipped" for name in skipped]
@@ -119,9 +123,19 @@ class Rollback:
             held = (
                 i for e in waiting for i in (*e.tensors.values(), *e.rest.tensors, *e.rest.buffers)
             )
-            resume = functools.partial(_resume, name, progress, waiting, unpacker.copy(held))
+            resume = trainers.Resume(name, progress, waiting, unpacker.copy(held), _resume)
             self._plan.notes.append(f"`{name}` goes on from that step when it next starts")
         self._plan.at_finish(trainer.at_next_start, resume)
+
+    def _only_others_have(self, own: list[Entry], only: Sequence[str] | None) -> dict[str, bool]:
+        """What would be restored on other ranks and not here, and whether the ranks share it."""
+        named, lacking = self._scope.named, set(self._record.names) - {e.name for e in own}
+        return {
+            found.name: named.layout(found.value) is not state.Layout.OWN
+            for found in named.found
+            if found.name in lacking and id(state.unwrap(found.value)) not in self._plan.targets
+            if not only or any(is_within(found.name, name) for name in only)
+        }
 
     def _others(self) -> list[str]:
         """Training state that stays as it is."""
@@ -184,9 +198,8 @@ def _is_made_later(entry: Entry, resumes: bool, scope: Scope) -> bool:
     return has_trainer and (resumes or entry.kind != MODEL)
 
 
-def _resume(
-    name: str, progress: trainers.Progress, waiting: list[Entry], unpacker: Unpacker, trainer: Any
-) -> None:
+def _resume(resume: trainers.Resume, trainer: Any) -> None:
+    name, progress, waiting, unpacker, _ = resume
     plan = Plan(Scope([{"trainer": trainer}], (), ()), unpacker)
     with torch.no_grad():
         for entry in waiting:

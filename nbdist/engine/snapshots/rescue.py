@@ -22,6 +22,11 @@ from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
 from nbdist.wire.catalog import AUTOMATIC, Catalog, Record, list_names
 
+_NO_SNAPSHOT = (
+    "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() every so "
+    "many steps, or use %nbdist snapshot."
+)
+
 
 @dataclass(frozen=True)
 class Holding:
@@ -33,6 +38,8 @@ class Holding:
     local: tuple[str, ...] = ()  # Only a function's variables reach these.
     steps: tuple[int, ...] = ()  # Of each optimizer.
     digests: Mapping[str, bytes] = field(default_factory=dict)
+    optimizers: tuple[str, ...] = ()
+    sharded: str = ""  # What it had to leave out, in words.
 
 
 class Survey:
@@ -40,13 +47,15 @@ class Survey:
         self.capture = Capture(scope)
         self.is_saved = False
         self._lasting = scope.lasting
-        self._problem = ""
+        self._problem = self.sharded = ""
         try:
             layout = scope.named.layout
             if sharded := [f.name for f in scope.named.found if layout(f.value) is Layout.SHARDED]:
-                self._problem = f"`{sharded[0]}` is sharded, so a part of it went with the rank"
+                self.sharded = f"`{sharded[0]}` is sharded, so a part of it went with the rank"
+            if sharded and all(layout(f.value) is not Layout.REPLICATED for f in scope.named.found):
+                self._problem = self.sharded
             else:
-                self.capture.add_all(None)
+                self.capture.add_all(None, with_shards=not sharded)
         except Exception as error:  # It runs users' code, and must not cost the repair.
             self._problem = describe(error)
 
@@ -58,8 +67,10 @@ class Survey:
             frozenset(entry.name for entry in entries if entry.kind != GENERATOR),
             frozenset(entry.name for entry in entries if entry.is_replicated),
             tuple(e.name for e in entries if not any(is_within(e.name, n) for n in self._lasting)),
-            tuple(capture.step_counts),
+            tuple(capture.step_counts.values()),
             capture.digests(capture.comparable),
+            tuple(capture.step_counts),
+            self.sharded,
         )
 
 
@@ -111,14 +122,13 @@ def run(team: Team, survey: Survey, replaced: Collection[int]) -> str:
         holdings = {r: h for r, h in enumerate(answers) if isinstance(h, Holding) and h.digests}
         if not holdings:
             return _from_earlier(team.catalog)
+        sharded = next(filter(None, (holding.sharded for holding in holdings.values())), "")
+        earlier = _from_earlier(team.catalog) or _NO_SNAPSHOT
         said = _save(team, survey.capture, holdings, replaced)
         survey.is_saved = True
-        return said
+        return f"{sharded}.\n{earlier}\nAs for what is not sharded:\n{said}" if sharded else said
     except SpecError as error:
-        earlier = _from_earlier(team.catalog) or (
-            "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() "
-            "every so many steps, or use %nbdist snapshot."
-        )
+        earlier = _from_earlier(team.catalog) or _NO_SNAPSHOT
         return f"The survivors' training state was not saved: {error}.\n{earlier}"
 
 
@@ -144,8 +154,11 @@ def _save(
     team.publish(team.catalog.with_record(record))
     lines = [
         f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",
-        _way_back(record, first.local),
+        _way_back(record, first.local, first.replicated.difference(first.local)),
     ]
+    if len(set(first.steps)) > 1:
+        counts = zip(first.optimizers, first.steps, strict=True)
+        lines.append(f"Steps: {', '.join(f'{steps:,} of `{name}`' for name, steps in counts)}.")
     lines += [
         f"Snapshot `{old.name}`, from an earlier death, was never restored. It has {old.contents}, "
         f"and may be the one that you want:\n    {rollback_line(old.name, in_code=False)}"
@@ -157,14 +170,16 @@ def _save(
     lines.append(f"The random state of {name_ranks(replaced)} is lost{gone}.")
     if len(kept) == 1 and (unsure := [n for n in alike if n not in first.replicated]):
         lines.append(
-            f"It gets rank {kept[0]}'s {list_names(unsure)}, which DDP did not keep equal. If each "
-            "rank had its own, that is lost too."
+            f"It gets rank {kept[0]}'s {list_names(unsure)}. If each rank had its own, "
+            "that is lost too, and an earlier snapshot of yours is the way back."
         )
     return "\n".join(lines)
 
 
-def _way_back(record: Record, local: Collection[str] = ()) -> str:
-    line = rollback_line(record.name, in_code=bool(local))
+def _way_back(record: Record, local: Collection[str] = (), outer: Collection[str] = ()) -> str:
+    """Running a function again does not build the `outer` models, which are global."""
+    only = [name for name in record.names if name not in outer] if local and outer else ()
+    line = rollback_line(record.name, only, in_code=bool(local))
     if local:
         return (
             f"To go on, run the function that builds {list_names(local)} again, with this line "

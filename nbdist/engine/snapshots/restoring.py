@@ -252,7 +252,9 @@ def _clear_gradients(parameters: list[torch.Tensor], had_gradients: bool) -> Non
 
 def _set_optimizer(optimizer: Any, saved: SavedOptimizer) -> None:
     for group, values in zip(optimizer.param_groups, saved.groups, strict=True):
-        group.update(values, params=group["params"])
+        parameters = group["params"]
+        group.clear()  # A later scheduler's `initial_lr` would override the next one's rate.
+        group.update(values, params=parameters)
     new: dict[Any, Any] = dict(saved.shared)
     keeps_tensors = functools.cache(lambda: _starts_from_zero(optimizer) and _graphs_exist())
     for place, parameter in enumerate(state.parameters_of(optimizer)):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import memory, parts
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.memory import Block
@@ -18,7 +19,7 @@ from nbdist.engine.snapshots.scope import Scope
 from nbdist.engine.snapshots.team import Team
 from nbdist.errors import SpecError
 from nbdist.spmd.where import synchronize_device
-from nbdist.wire.catalog import Record, Report, Slot
+from nbdist.wire.catalog import Record, Report, Slot, variable_of
 from nbdist.wire.memory import in_units
 
 _MESSAGE_BYTES = 256 << 20
@@ -32,37 +33,69 @@ class Loan(NamedTuple):
     names: frozenset[str]
 
 
-def take(team: Team, writer: Writer, scope: Scope, name: str, only: Sequence[str] | None) -> Report:
+class Look(NamedTuple):
+    """What one rank would put in a snapshot."""
+
+    names: list[str]
+    joint: list[str]
+    lost: frozenset[str]  # The variables that went with the process before it.
+    steps: int | None
+    notes: list[str]
+    samples: dict[str, bytes]
+    last_alike: list[str]
+
+
+def take(
+    team: Team,
+    writer: Writer,
+    scope: Scope,
+    name: str,
+    only: Sequence[str] | None,
+    lost: frozenset[str],
+) -> Report:
     capture = Capture(scope)
     shares_a_host = len(set(team.hosts)) < len(team.hosts)
 
-    def look() -> tuple[list[str], int | None, list[str], dict[str, bytes], list[str]]:
+    def look() -> Look:
         spare = team.catalog.spare
         is_ready = spare and spare.is_written
         writer.start_ahead(open_parts(team, spare)[0] if spare and is_ready else None)
         capture.add_all(only)
         samples = capture.samples() if shares_a_host else {}
         names = [entry.name for entry in capture.entries]
-        return names, capture.steps, capture.notes, samples, writer.alike
+        return Look(names, capture.joint, lost, capture.steps, capture.notes, samples, writer.alike)
 
-    names, steps, notes, samples, earlier = zip(*team.together(look), strict=True)
-    if not any(names):
+    looks = team.together(look)
+    _refuse_a_part(looks)
+    if not (names := union(own.names for own in looks)):
         raise SpecError(
             "the ranks' variables reach no model, optimizer or other object with a state_dict. "
             "Use one in a %%prun cell first, or name plain variables, as in --only weights,step"
         )
     # Replicas can part, and one copy of them would then be wrong. So each rank hashes all of its
     # own, and if they were equal last time, it does that while it writes.
-    likely, slot = equal(samples), None
-    if all(last == likely for last in earlier):
+    likely, slot = equal([own.samples for own in looks]), None
+    if all(own.last_alike == likely for own in looks):
         slot, writer.alike = write(team, writer, capture, likely, checks=True)
     else:
         writer.alike = equal(team.together(lambda: capture.digests(likely)))
     if slot is None or writer.alike != likely:
         slot, _ = write(team, writer, capture, writer.alike)
-    record = Record(name, slot, time.time(), union(names), steps[0])
+    record = Record(name, slot, time.time(), names, looks[0].steps)
     team.publish(team.catalog.with_record(record))
-    return Report(record, team.gather_notes(list(notes)))
+    return Report(record, team.gather_notes([own.notes for own in looks]))
+
+
+def _refuse_a_part(looks: list[Look]) -> None:
+    """It could never be restored, and might replace a snapshot that can."""
+    for name in union(own.joint for own in looks):
+        variable = variable_of(name)
+        if ranks := [r for r, own in enumerate(looks) if variable in own.lost]:
+            raise SpecError(
+                f"{name_ranks(ranks)} lost `{name}` in a death, so nothing was saved. First build "
+                "it again and roll back, as that error said. If you no longer need it, run "
+                f"`del {variable}` on the ranks that have it, or name the others with --only"
+            )
 
 
 def union(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:

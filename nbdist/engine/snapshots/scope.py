@@ -6,23 +6,28 @@ import ast
 import random
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from nbdist.engine.snapshots import trainers
 from nbdist.engine.snapshots.packing import is_storable
 from nbdist.engine.training import state
-from nbdist.engine.training.state import Kind, Named
+from nbdist.engine.training.state import Kind, Layout, Named
 from nbdist.errors import SpecError
 from nbdist.values import kinds
+from nbdist.wire import objects, scopes
 
 GENERATOR, PROGRESS, VALUE = "random generator", "trainer's progress", "value"
 MODEL, OPTIMIZER, OBJECT = Kind.MODEL.value, Kind.OPTIMIZER.value, Kind.OTHER.value
 
 Variables = dict[str, Any]
+_PLAIN_DEPTH = 3
+_NOT_STATE = (DataLoader, Dataset, Sampler, type, ModuleType, FunctionType, MethodType)
 
 
 @dataclass(frozen=True)
@@ -96,11 +101,11 @@ class Scope:
         chosen = self.variables if only is None else {n: self.evaluate(n) for n in only}
         named = self.named if only is None else state.named(chosen)
         items = list(_items(named))
-        holders = {found.variable for found in (*named.found, *named.trainers)}
         for name, value in chosen.items():
-            kind = kind_of(value)
-            if kind == GENERATOR or (only is not None and kind == VALUE and name not in holders):
-                items.append(Item(name, kind, value))
+            if only is not None or kind_of(value) == GENERATOR:
+                items += _plain_items(name, value, _PLAIN_DEPTH)
+            if _accumulates(value):
+                items.append(Item(f"{name}.step", VALUE, value.step))
         return sorted(items, key=lambda item: item.kind != MODEL)
 
     def evaluate(self, name: str) -> Any:
@@ -134,6 +139,11 @@ class Scope:
             self.labels.setdefault(id(tensor), (name, key))
         return tensors, {key: value for key, value in everything.items() if key not in tensors}
 
+    def is_sharded(self, value: Any) -> bool:
+        """Or serves something that is, as a scheduler does."""
+        inside = state.named({"value": value}).found
+        return any(self.named.layout(found.value) is Layout.SHARDED for found in inside)
+
     def ddp_wrappers(self, model: Any) -> list[Any]:
         return [m for m in self.named.wrappers(model) if isinstance(m, DistributedDataParallel)]
 
@@ -150,6 +160,34 @@ def _items(named: Named) -> Iterator[Item]:
             yield Item(found.name, kind_of(found.value), found.value, holder)
     for name, trainer in adapted.items():
         yield Item(f"{name}.{trainer.progress_name}", PROGRESS, trainer, name)
+
+
+def _plain_items(name: str, value: Any, depth: int) -> list[Item]:
+    """One that holds a model goes part by part, since a copy of it would hold another model."""
+    if (kind := kind_of(value)) != VALUE:
+        return [Item(name, kind, value)] * (kind == GENERATOR)
+    inside = state.named({name: value})
+    if not (inside.found or inside.trainers):
+        return [Item(name, VALUE, value)]
+    parts = _assignable(name, value).items() if depth else ()
+    kept = ((path, part) for path, part in parts if not isinstance(part, _NOT_STATE))
+    return [item for path, part in kept for item in _plain_items(path, part, depth - 1)]
+
+
+def _assignable(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, (dict, list)):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {f"{name}[{key!r}]": part for key, part in items if type(key) in (str, int)}
+    is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    has_own = scopes.is_users_class(type(value)) or kinds.is_plain_instance(value)
+    own = objects.attributes(value) if has_own and not is_frozen else {}
+    return {f"{name}.{key}": part for key, part in own.items() if key.isidentifier()}
+
+
+def _accumulates(value: Any) -> bool:
+    """accelerate counts the micro-steps itself."""
+    is_accelerator = kinds.is_a(value, "accelerate", "Accelerator")
+    return is_accelerator and getattr(value, "gradient_accumulation_steps", 1) > 1
 
 
 def _fsdp1_shards(outer: torch.nn.Module) -> dict[str, Any]:

@@ -59,7 +59,8 @@ class Service:
             raise SpecError(f"names that start with {AUTOMATIC} are for snapshots after a death")
         with self._scope(callers(sys._getframe())) as scope:
             team = self._team(f"nbdist.snapshot({name!r})")
-            report = saving.take(team, self._writer, scope, name, names)
+            lost = RankNames.current.lost() - scope.variables.keys()
+            report = saving.take(team, self._writer, scope, name, names, lost)
         for note in report.notes if in_code else ():
             self._uplink.send(m.Note(note))
         return report

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
+import torch.distributed as dist
+
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots.memory import Memory
 from nbdist.errors import SpecError
 from nbdist.spmd.exchange import exchange
+from nbdist.spmd.group import has_peers
 from nbdist.wire.catalog import Catalog, newest
 from nbdist.wire.launch import RankSpec
 
 T = TypeVar("T")
+_TAG = 0x736E6170
 
 
 class Team:
@@ -22,6 +27,8 @@ class Team:
         self.host = spec.host
         self.memory = memory
         self._call = call
+        if has_peers(call):
+            _meet()
         self.catalog = memory.sync()
         answers = self.share((spec.host, self.catalog.version))
         self.hosts: list[int] = [host for host, _ in answers]  # By rank.
@@ -60,6 +67,18 @@ class Team:
 
     def publish(self, catalog: Catalog) -> None:
         self.catalog = self.memory.sync(catalog)
+
+
+def _meet() -> None:
+    """By messages, since a rank that came alone would pair its collective with the model's."""
+    token, others = torch.zeros(1, device="cpu"), range(1, dist.get_world_size())
+    if dist.get_rank():
+        dist.send(token, 0, tag=_TAG)
+        dist.recv(token, 0, tag=_TAG)
+        return
+    for move in (dist.recv, dist.send):
+        for other in others:
+            move(token, other, tag=_TAG)
 
 
 def describe(error: Exception) -> str:

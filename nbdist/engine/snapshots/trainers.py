@@ -12,12 +12,26 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from nbdist.engine.snapshots.entries import Entry
+    from nbdist.engine.snapshots.packing import Unpacker
 
 
 class Progress(NamedTuple):
     is_unfinished: bool
     position: Any
+
+
+class Resume(NamedTuple):
+    """What a trainer gets when it next starts."""
+
+    name: str  # The trainer's, at the rollback.
+    progress: Progress
+    waiting: list[Entry]
+    unpacker: Unpacker
+    apply: Callable[[Resume, Any], object]
 
 
 class Trainer:
@@ -46,7 +60,12 @@ class Trainer:
     def go_back(self, progress: Progress, *, starting: bool) -> None:
         raise NotImplementedError
 
-    def at_next_start(self, resume: Callable[[Any], object] | None) -> None:
+    @property
+    def pending(self) -> Resume | None:
+        resumes = (getattr(callback, "nbdist_resume", None) for callback in self._callbacks())
+        return next(filter(None, resumes), None)
+
+    def at_next_start(self, resume: Resume | None) -> None:
         """In place of what was set before. A run that starts from a checkpoint skips it."""
         ours = [callback for callback in self._callbacks() if hasattr(callback, "nbdist_resume")]
         if resume and not ours:
@@ -65,7 +84,7 @@ class Trainer:
 def _resume(callback: Any, trainer: Any, *, from_checkpoint: bool) -> None:
     resume, callback.nbdist_resume = callback.nbdist_resume, None
     if resume and not from_checkpoint:
-        resume(trainer)
+        resume.apply(resume, trainer)
 
 
 class _Transformers(Trainer):
