@@ -68,3 +68,10 @@ def test_survivors_keep_what_no_snapshot_has(kernel, training, trained):
     assert "--push average" in training.on_ranks("average;").text
     kernel.run("%nbdist snapshots --drop-all")
     assert "--push net" in training.on_ranks("net;").text
+
+
+def test_a_model_that_the_ranks_only_read_needs_no_rescue(kernel, training):
+    kernel.run("frozen = nn.Linear(1, 1)")
+    training.on_ranks("frozen(torch.ones(1));")
+    assert "rollback" not in training.kill(1) and training.listed() == []
+    assert kernel.ranks("frozen.bias.item()") == [kernel.eval("frozen.bias.item()")] * 2

@@ -256,7 +256,7 @@ class RankNames:
         return frozenset(filter(self.is_touched, self.origins))
 
     def is_touched(self, name: str) -> bool:
-        origin = self.origins[name]
+        origin = self.origins.get(name, Origin(own=True))
         return origin.own or any(map(self.copies.is_work, self.copies.of(origin.numbers)))
 
     def mark_saved(self) -> None:

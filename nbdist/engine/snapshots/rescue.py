@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import xxhash
@@ -43,18 +43,19 @@ class Holding:
 
 
 class Survey:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, is_work: Callable[[str], bool]) -> None:
+        """Variables that are no work of the rank's, the notebook sends again."""
         self.capture = Capture(scope)
         self.is_saved = False
         self._lasting = scope.lasting
         self._problem = self.sharded = ""
         try:
-            layout = scope.named.layout
-            if sharded := [f.name for f in scope.named.found if layout(f.value) is Layout.SHARDED]:
+            layout, found = scope.named.layout, scope.named.found
+            if sharded := [f.name for f in found if layout(f.value) is Layout.SHARDED]:
                 self.sharded = f"`{sharded[0]}` is sharded, so a part of it went with the rank"
-            if sharded and all(layout(f.value) is not Layout.REPLICATED for f in scope.named.found):
+            if sharded and all(layout(f.value) is not Layout.REPLICATED for f in found):
                 self._problem = self.sharded
-            else:
+            elif any(f.variable not in scope.lasting or is_work(f.variable) for f in found):
                 self.capture.add_all(None, with_shards=not sharded)
         except Exception as error:  # It runs users' code, and must not cost the repair.
             self._problem = describe(error)

@@ -91,7 +91,7 @@ class Service:
         functions = [self._hold.variables(), *(dict(f.f_locals) for f in _functions(stack))]
         with _plain_modes():
             owners = rescue.owners(self._new_scope([]), functions)
-            self._survey = rescue.Survey(self._new_scope(owners))
+            self._survey = rescue.Survey(self._new_scope(owners), RankNames.current.is_touched)
 
     def forget_survey(self) -> None:
         self._survey = None
