@@ -5,6 +5,8 @@ BIN = $(VENV)/bin
 SLOW = slow or browser or multihost
 # The kernel that notebooks name is whichever `python` comes first.
 export PATH := $(abspath $(BIN)):$(PATH)
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-integration test-hosted lint lab bench bench-faults check-gpu
 

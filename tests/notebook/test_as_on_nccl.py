@@ -3,11 +3,17 @@
 import pytest
 
 
+@pytest.fixture
+def messages_as_on_nccl(kernel):
+    """It is undone, since a rank that replaces a dead one would not pretend."""
+    kernel.run("%%prun\nfrom nbdist.engine.groups import c10d\nreal = c10d.uses_nccl")
+    kernel.run("%%prun\nc10d.uses_nccl = lambda *_, **__: True")
+    yield
+    kernel.run("%%prun\nc10d.uses_nccl = real")
+
+
 @pytest.mark.parametrize("receiver", [0, 1])
-def test_a_first_message_waits_where_it_can_be_freed(kernel, receiver):
-    kernel.run(
-        "%%prun\nfrom nbdist.engine.groups import c10d\nc10d.uses_nccl = lambda *_, **__: True"
-    )
+def test_a_first_message_waits_where_it_can_be_freed(kernel, messages_as_on_nccl, receiver):
     kernel.run("%%prun\ngroup = dist.new_group()\nx = torch.tensor(rank + 5)")
     receive = f"if rank == {receiver}: dist.recv(x, 1 - rank, group)"
     cell = kernel.run(f"%%prun\n{receive}", "DeadlockError")

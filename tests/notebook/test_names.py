@@ -329,7 +329,7 @@ def test_a_per_rank_name_gives_each_rank_its_item(kernel):
 
 def test_injected_names_are_the_ranks_and_copied_generators_warn_once(kernel):
     kernel.run(
-        "import random\nrank, device, rng = 99, 'x', random.Random(0)\ndef who(): return rank"
+        "import random\nrank, device, rng = 1, 'x', random.Random(0)\ndef who(): return rank"
     )
     first, second = (kernel.run("%%prun\nwho(), rng.random(), device.type").text for _ in "12")
     assert "own `rank` is not sent" in first and "same numbers" in first
