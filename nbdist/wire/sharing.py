@@ -74,7 +74,8 @@ class Writer(Encoder):
         if self._has(entry.number):
             if value is not self._whole:
                 return entry.number
-            self._whole = None
+            if entry.form is not Form.ARRAY:  # A tensor comes up again, to take its attributes.
+                self._whole = None
         elif entry.number not in self.new:
             self.new[entry.number] = New(
                 entry.number, entry.version, entry.digest, entry.written, value

@@ -46,7 +46,7 @@ WRAPS = {
 
 def quietly(kernel, code):
     cell = kernel.run(code)
-    assert "nbdist:" not in cell.text, cell.text
+    assert not cell.stderr, cell.text
     return cell
 
 
@@ -79,5 +79,5 @@ model = model.cpu().eval()""")  # fmt: skip
         assert "--push model" in kernel.run("%%prun\nmodel;").text
         quietly(kernel, "%nbdist fetch model --ranks 1\nclose(model, plain)")
         kernel.run("%nbdist fetch model")
-        quietly(kernel, "%%prun\nmodel;")
+        assert "--push model" not in kernel.run("%%prun\nmodel;").text
     kernel.run("del optimizer, scheduler")

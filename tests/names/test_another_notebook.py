@@ -47,6 +47,6 @@ losses = [1, 2]""")
     assert kernel.eval(
         "(alias.bias.item(), optimizer.param_groups[0]['params'][1] is alias.bias)"
     ) == (4, True)
-    assert "nbdist" not in kernel.run("%%prun\nmodel, optimizer;").text
+    assert not kernel.run("%%prun\nmodel, optimizer;").stderr
     kernel.run("model = Net(3, 1)")
     assert kernel.ranks("model.in_features", "--push model") == [3, 3]

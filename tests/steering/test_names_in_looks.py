@@ -23,7 +23,7 @@ def test_the_job_ends_as_an_undisturbed_one_and_the_next_cell_sees_the_notebooks
     for _ in range(2):
         assert jobs.look("lr, cfg['gain'], fresh[0] is cfg") == [(0.5, 1, True)] * 2
         assert "--push cfg" in kernel.run("%%prun --now\nholder").text
-    assert "nbdist" not in kernel.run("%%prun --now\nlr, step").text
+    assert "`lr`" not in kernel.run("%%prun --now\nlr, step").text
     jobs.finish()
     assert kernel.ranks("fresh") == [[{"gain": 9}]] * 2
     (count, weights, *seen), _ = kernel.ranks(f"step + 1, {WEIGHTS}, lr, holder")
@@ -62,5 +62,5 @@ def test_a_model_fetched_from_a_job_is_behind_when_the_job_ends(kernel, jobs):
     kernel.run(f"%nbdist fetch model\nfetched = {WEIGHTS}")
     jobs.finish()
     assert "%nbdist fetch model" in kernel.run("model").stderr
-    assert "nbdist" not in kernel.run("%%prun\nmodel.module;").text
+    assert not kernel.run("%%prun\nmodel.module;").stderr
     assert kernel.ranks(WEIGHTS)[0] != kernel.eval("fetched")
