@@ -1,19 +1,25 @@
-"""Whether the ranks have moved on from a value that the notebook reads. It asks no rank."""
+"""Whether the ranks have moved on from a value that code reads. It asks no rank."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from nbdist.names.accounts import Account
+from nbdist.names.accounts import Account, Link
 from nbdist.names.ledger import Ledger
-from nbdist.names.observer import Binding
+from nbdist.names.observer import Binding, Node
 from nbdist.names.scope import look_for
+from nbdist.names.views import Regions, layout_of
+from nbdist.wire import scopes
 from nbdist.wire.messages import INJECTED
 from nbdist.wire.outline import inert_digest
-from nbdist.wire.twins import reach
+from nbdist.wire.twins import base_of, reach
 
 _NEAR = 300  # So many objects of a value that was never sent are looked at.
 _WAY = "%nbdist fetch {name}, or pool.fetch({name!r}), brings it here"
+_SEPARATE = (
+    "`{name}` shares memory with {other} in the notebook, but the ranks have two copies, and "
+    "changed only that one. Make `{name}` again on the ranks, or from a copy in the notebook"
+)
 
 
 def why_behind(ledger: Ledger, name: str, jobs: Collection[int], *, was_rebound: bool) -> str:
@@ -23,7 +29,7 @@ def why_behind(ledger: Ledger, name: str, jobs: Collection[int], *, was_rebound:
         return f"the ranks have since {done} theirs. {_WAY.format(name=name)}"
     if is_known and _is_in_a_job(ledger, name, jobs):
         return f"a job is working on the ranks' own. {_WAY.format(name=name)}"
-    if not is_known and (other := _changed_part(ledger, name)):
+    if other := _changed_part(ledger, name, is_known=bool(is_known)):
         return f"the ranks have since changed it through `{other}`. {_WAY.format(name=other)}"
     return ""
 
@@ -72,15 +78,58 @@ def _is_in_a_job(ledger: Ledger, name: str, jobs: Collection[int]) -> bool:
     return False
 
 
-def _changed_part(ledger: Ledger, name: str) -> str:
-    """For a value that was never sent: a name that was, and that shares a changed object."""
+def _changed_part(ledger: Ledger, name: str, *, is_known: bool) -> str:
+    """Another name that the ranks changed, and whose objects or memory this value shares."""
     changed = set().union(*(account.changed for account in ledger.accounts))
-    if not changed:
+    if not (changed and ledger.is_notebooks(name)):
         return ""
     by_id = ledger.observer.table.by_id
-    inside = reach([ledger.observer.value(name)], _NEAR).keys() & by_id.keys()
-    shared = changed.intersection(by_id[key].number for key in inside)
+    inside = reach([ledger.observer.value(name)], _NEAR)
+    for base in list(map(base_of, inside.values())):  # A view reads only its own part of it.
+        inside.pop(id(base), None)
+    own = {by_id[key].number for key in inside.keys() & by_id.keys()}
+    shared = set() if is_known else changed & own
+    if not shared and (layouts := list(filter(None, map(layout_of, inside.values())))):
+        regions = _regions(ledger, changed - own)
+        shared = {n for layout in layouts for n in regions.overlapped_by(layout, or_equal=True)}
     return next((other for other in _holders(ledger, shared) if done_since(ledger, other)), "")
+
+
+def stale_views(ledger: Ledger, names: Collection[str], ranks: Iterable[int]) -> list[str]:
+    """Notes on those of a call's names that missed a write of the ranks to the same memory."""
+    notes = {}
+    for rank in ranks:
+        account = ledger.accounts[rank]
+        regions = _regions(ledger, account.changed if names else ())
+        for name in names if regions else ():
+            written = (
+                number
+                for node in _copies_in(ledger, name, rank)
+                if node.layout and node.number in account.versions
+                # Equal views that came together are one copy, and then both have changed.
+                for number in regions.overlapped_by(
+                    node.layout, or_equal=node.number not in account.changed
+                )
+            )
+            if name not in notes and (number := next(written, 0)):
+                others = [f"`{other}`" for other in _holders(ledger, {number}) if other != name]
+                other = others[0] if others else "another array"
+                notes[name] = _SEPARATE.format(name=scopes.shown(name), other=other)
+    return sorted(notes.values())
+
+
+def _copies_in(ledger: Ledger, name: str, rank: int) -> list[Node]:
+    """The notebook's objects whose twins are in the rank's value of this name."""
+    account = ledger.accounts[rank]
+    look = look_for(ledger.observer.bindings.get(name), rank)
+    groups = [look.group] if look and account.taken.get(name) == look.key else []
+    if name in account.assigned:
+        groups = list(account.held.get(name, Link()).groups)
+    return [node for group in groups for node in group.nodes if node.get() is not None]
+
+
+def _regions(ledger: Ledger, numbers: Iterable[int]) -> Regions:
+    return Regions(filter(None, map(ledger.observer.table.by_number.get, numbers)))
 
 
 def _holders(ledger: Ledger, numbers: set[int]) -> list[str]:

@@ -61,6 +61,7 @@ class Planned:
     watch: Watch
     delivered: Callable[[int, m.Receipt], None]
     ran: Callable[[int, m.Done], None]
+    late_notes: Callable[[], list[str]]  # On what the call turned out to do.
 
 
 class Names:
@@ -193,6 +194,10 @@ class Names:
             self._assigned[rank] |= report.assigned
             self._reports.put(lambda: self._ledger.ran(accounts[rank], plan, report, failed=failed))
 
+        def late_notes() -> list[str]:
+            with self._lock:
+                return behind.stale_views(self._ledger, plan.watch.names, ranks)
+
         return Planned(
             plan.stamp,
             deaths,
@@ -203,6 +208,7 @@ class Names:
             plan.watch,
             delivered,
             ran,
+            late_notes,
         )
 
     def rank_lost(self, rank: int) -> m.MarkLost:

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbdist.errors import TransferError
+from nbdist.names.views import Layout, layout_of
 from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
@@ -43,7 +44,7 @@ class Code(NamedTuple):
 class Node(Entry):
     """One of the notebook's mutable objects."""
 
-    __slots__ = ("born", "code", "epoch", "size")
+    __slots__ = ("born", "code", "epoch", "layout", "size")
 
     def __init__(self, number: int, form: Form, stamp: int) -> None:
         super().__init__(number, form, stamp)
@@ -51,6 +52,7 @@ class Node(Entry):
         self.epoch = -1  # When it was last looked at.
         self.size = 0
         self.code: Code | None = None
+        self.layout: Layout | None = None  # Of an array.
 
 
 @dataclass(eq=False)
@@ -260,6 +262,8 @@ class Observer:
         outliner.size = 0
         outline = outliner.outline(value, node.form)
         digest = outline if node.form is Form.ARRAY else digest_of(outline)
+        if node.form is Form.ARRAY:
+            node.layout = layout_of(value)
         if digest != node.digest:
             node.code = self._code(value, node.form, homes)
             node.version = self.stamp if node.digest else node.version

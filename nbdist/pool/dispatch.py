@@ -174,7 +174,15 @@ class Dispatcher:
         )
         debugs = any(run.keeps_failure for run, _ in runs.values())
         return Call(
-            order, runs, plan.deliveries, console, plan.reachable, plan.delivered, plan.ran, debugs
+            order,
+            runs,
+            plan.deliveries,
+            console,
+            plan.reachable,
+            plan.delivered,
+            plan.ran,
+            debugs,
+            plan.late_notes,
         )
 
     def adopt(self) -> None:
@@ -296,6 +304,8 @@ class Dispatcher:
 
     def result(self, call: Call, outcome: Outcome) -> PerRank[Any]:
         self.names.call_ended()
+        for note in call.late_notes():
+            call.console.note(note)
         sent = dict(call.values)
         call.values.clear()
         if outcome.results and not call.keeps_failure:

@@ -47,6 +47,7 @@ class Call:
     on_receipt: Callable[[int, m.Receipt], None]
     on_done: Callable[[int, m.Done], None]
     keeps_failure: bool = False  # It is the debugger, which is no failure to debug.
+    late_notes: Callable[[], list[str]] = list  # For the caller's thread, once it has ended.
     may_start: Callable[[], bool] = lambda: True  # Asked once, even if it never starts.
     on_end: Callable[[], None] = lambda: None  # No rank runs it any more.
     purpose: Purpose | None = None  # None for nbdist's own calls, and for a map's.

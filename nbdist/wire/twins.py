@@ -204,6 +204,10 @@ def _held_by(item: Any) -> list[Any]:
         return [*vars(item).values(), *item.__bases__] if item.__module__ == "__main__" else []
     if issubclass(kind, (ModuleType, FrameType)):
         return []
-    if kinds.is_ndarray(item):
-        return [item.base]
-    return [item._base] if kinds.is_tensor(item) else gc.get_referents(item)
+    is_array = kinds.is_tensor(item) or kinds.is_ndarray(item)
+    return [base_of(item)] if is_array else gc.get_referents(item)
+
+
+def base_of(item: Any) -> Any:
+    """What owns the memory of a view. None for anything else."""
+    return item._base if kinds.is_tensor(item) else item.base if kinds.is_ndarray(item) else None
