@@ -15,7 +15,7 @@ from nbdist.names import steps
 from nbdist.names.modules import ModuleSettings
 from nbdist.names.observer import Observer
 from nbdist.names.resolving import LOOPED, Found, Resolver, attribute_of, home_of, parameters_of
-from nbdist.names.steps import END, REPLACES_ALL, START, Block, Program, Step
+from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Block, Program, Step
 from nbdist.values import kinds
 from nbdist.wire import scopes
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
@@ -29,6 +29,7 @@ _FILLS_ARGUMENT = {"zeros_", "ones_", "constant_"}
 _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything"}
 _STEPS = 3000  # Of the functions that the code calls, this many are read.
 _DEPTH = 4
+_WAITS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # Such a body runs later, or never.
 
 
 class Effects:
@@ -91,8 +92,11 @@ class _Reading(Resolver):
                     self._write(self._resolve(owner), attribute, sure, is_attribute=True)
                 case ast.Subscript(owner, index):
                     self._write_item(self._resolve(owner), index, sure)
-                case ast.Call() as call:
+                case ast.Call() as call if RESUMED not in doubts or self._is_lazy(call):
                     self._call(call, sure)
+
+    def _is_lazy(self, call: ast.Call) -> bool:
+        return any(inspect.isgeneratorfunction(found.value) for found in self._resolve(call.func))
 
     def _read(self, name: str) -> None:
         if self._is_global(name) and not self._prefix:
@@ -233,9 +237,9 @@ class _Reading(Resolver):
     def _follow(self, function: Any, owner: Found | None, call: ast.Call, sure: bool) -> None:
         code = function.__code__
         program = steps.program_of(code, code.co_filename)
-        waits = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
-        if program is None or waits or self._depth == _DEPTH or self._effects.budget <= 0:
+        if program is None or self._depth == _DEPTH or self._effects.budget <= 0:
             return
+        sure = sure and not code.co_flags & _WAITS
         self._effects.budget -= len(program.steps)
         reading = _Reading(self._effects, program, function.__globals__, {}, self._depth + 1)
         parameters = code.co_varnames[: code.co_argcount]

@@ -239,7 +239,9 @@ class Names:
     def _after_cell(self, result: Any) -> None:
         with self._lock:
             if self._cell_runs_here and result and not result.error_before_exec:
-                source = self._shell.input_transformer_manager.transform_cell(result.info.raw_cell)
+                info, transformer = result.info, self._shell.input_transformer_manager
+                source = getattr(info, "transformed_cell", None)  # New in IPython 9.
+                source = source or transformer.transform_cell(info.raw_cell)
                 self._trail.cell_ended(source, getattr(result.error_in_exec, "__traceback__", None))
                 self._ledger.observer.sweep()
             self._cell_runs_here = True

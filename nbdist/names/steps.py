@@ -35,6 +35,7 @@ class Block:
 
 
 UNKNOWN = Block(START, END)  # A condition that nothing can decide.
+RESUMED = Block(START, END)  # The step made what a loop runs over, which gave another item.
 
 
 class Step(NamedTuple):
@@ -221,7 +222,9 @@ class _Flattener:
         targets = (part for one in node.generators for part in ast.walk(one.target))
         own = {part.id for part in targets if isinstance(part, ast.Name)}
         first = node.generators[0]
+        steps, count = self._program.steps, len(self._program.steps)
         self._visit(first.iter)
+        steps[count:] = [step._replace(end=_start(node)) for step in steps[count:]]  # It is first.
         outside = set(ast.walk(first.iter))
         for part in ast.walk(node):
             if isinstance(part, ast.Name) and part.id in own and part not in outside:
@@ -283,7 +286,11 @@ def between(
     ):
         entered = [b for b in before if start in b] + [b for b in now if end in b]
         for step in steps:
-            if start <= step.end <= end and (step.end != second or end is not second):
+            if not start <= step.end <= end or (step.end == second and end is second):
+                continue
+            if wrapped and wrapped not in step.blocks:
+                found += [(step, (RESUMED,))] * isinstance(step.node, ast.Call)
+            else:
                 doubts = tuple(block for block in step.blocks if block not in entered)
                 found.append((step, (*doubts, *[UNKNOWN] * _may_skip(program, step, start, end))))
     met = {step for step, _ in found}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import re
 import threading
 from typing import Any
@@ -13,11 +14,14 @@ _HARMLESS_NAMES = re.compile(r"nbdist|asyncio_|IOPub|MainThread|.*\(_watch_pipe_
 
 
 def users_code_may_run(namespace: dict[str, Any]) -> bool:
-    for thread in threading.enumerate():
-        is_known = type(thread).__module__.startswith(_HARMLESS_CLASSES)
-        if not is_known and not _HARMLESS_NAMES.match(thread.name):
-            return True
+    if not all(_is_harmless(type(thread), thread.name) for thread in threading.enumerate()):
+        return True
     with contextlib.suppress(RuntimeError):  # No event loop is running.
         frames = (getattr(task.get_coro(), "cr_frame", None) for task in asyncio.all_tasks())
         return any(frame and frame.f_globals is namespace for frame in frames)
     return False
+
+
+@functools.lru_cache(maxsize=64)
+def _is_harmless(kind: type, name: str) -> bool:
+    return kind.__module__.startswith(_HARMLESS_CLASSES) or bool(_HARMLESS_NAMES.match(name))

@@ -93,17 +93,23 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
 
 
 def _prepare(shell: Any, text: str, first_line: int) -> tuple[m.Cell, Usage]:
-    blank = text[: len(text) - len(text.lstrip())].count("\n")  # IPython drops these lines.
-    python = shell.input_transformer_manager.transform_cell(text.split("\n", blank)[-1])
-    source = "\n" * (first_line - 1 + blank) + python
-    count = shell.displayhook.prompt_count
-    filename = f"{CELL_PREFIX}In[{count}] {next(_serial)}>"
-    try:
-        usage = analyse(source)
-    except SyntaxError:  # The ranks report it like any other error, with its line.
-        usage = Usage()
+    source = "\n" * (first_line - 1) + text
+    usage = _usage(source)
+    if usage is None:  # It may have magics. IPython's search for them is slow.
+        blank = text[: len(text) - len(text.lstrip())].count("\n")  # It drops these lines.
+        python = shell.input_transformer_manager.transform_cell(text.split("\n", blank)[-1])
+        source = "\n" * (first_line - 1 + blank) + python
+        usage = _usage(source) or Usage()  # The ranks report the error, with its line.
+    filename = f"{CELL_PREFIX}In[{shell.displayhook.prompt_count}] {next(_serial)}>"
     futures = shell.compile.flags & __future__.annotations.compiler_flag
     return m.Cell(source, filename, frozenset(usage.sure_writes), futures), usage
+
+
+def _usage(source: str) -> Usage | None:
+    try:
+        return analyse(source)
+    except SyntaxError:
+        return None
 
 
 def _pool(session: Session, options: Namespace) -> DevicePool:

@@ -175,3 +175,20 @@ def test_a_rank_that_is_no_ranks_is_told_each_time(kernel):
     kernel.run("rank = 8")
     assert all("`rank` is not sent" in kernel.run("%%prun\nrank;").text for _ in range(2))
     kernel.run("del rank")
+
+
+@pytest.mark.parametrize(
+    "loop", ["for _ in epoch(): pool.run(count)", "[pool.run(count) for _ in epoch()]"]
+)
+def test_what_a_loop_runs_over_is_made_once(kernel, loop):
+    kernel.run("def count(_):\n    global seen\n    seen += 1")
+    kernel.run("def epoch():\n    global seen\n    seen = 0\n    return range(3)")
+    for _ in range(2):
+        quietly(kernel, loop)
+        assert kernel.ranks("seen") == [3, 3]
+
+
+def test_a_generator_that_may_have_reset_a_value_is_told(kernel):
+    kernel.run("def count(_):\n    global seen\n    seen += 1")
+    kernel.run("def epoch():\n    global seen\n    for i in range(3):\n        seen = 0; yield i")
+    assert "--push seen" in kernel.run("for _ in epoch(): pool.run(count)").text
