@@ -100,8 +100,9 @@ def stale_views(ledger: Ledger, names: Collection[str], ranks: Iterable[int]) ->
     notes = {}
     for rank in ranks:
         account = ledger.accounts[rank]
-        regions = _regions(ledger, account.changed if names else ())
-        for name in names if regions else ():
+        if not (names and account.changed and (regions := _regions(ledger, account.changed))):
+            continue
+        for name in names:
             written = (
                 number
                 for node in _copies_in(ledger, name, rank)
