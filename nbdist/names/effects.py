@@ -7,7 +7,8 @@ import builtins
 import contextlib
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,7 +18,7 @@ from nbdist.names.observer import Observer
 from nbdist.names.resolving import LOOPED, Found, Resolver, attribute_of, home_of, parameters_of
 from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Block, Program, Step
 from nbdist.values import kinds
-from nbdist.wire import scopes
+from nbdist.wire import definitions, scopes
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 
 # Methods that may leave an object as it was. Those such as `append` always show.
@@ -84,6 +85,9 @@ class _Reading(Resolver):
                     pass
                 case ast.Name(name, ast.Load()):
                     self._read(name)
+                case ast.Name(steps.STAR):
+                    for name in _exported(step.source.module):
+                        self._assigned(self._prefix + name, sure)
                 case ast.Name(name) if isinstance(step.source, ast.AugAssign):
                     self._augment(name, step.source, sure)
                 case ast.Name(name):
@@ -131,6 +135,9 @@ class _Reading(Resolver):
 
     def _write(self, owners: list[Found], key: Any, sure: bool, *, is_attribute: bool) -> None:
         for owner in owners:
+            if owner.value is self._namespace and type(key) is str and not owner.inside:
+                self._assigned(self._prefix + key, sure)
+                continue
             if is_attribute and not owner.inside and _is_patch(owner.value, key):
                 self._effects.patches.add(f"{owner.value.__name__}.{key}")
             if is_attribute and not owner.inside and (home := home_of(owner.value, key)):
@@ -144,18 +151,17 @@ class _Reading(Resolver):
         match index:
             case ast.Slice(None, None, None) | ast.Constant(builtins.Ellipsis):
                 self._write(owners, ..., sure, is_attribute=False)
+            case _ if (key := self._atom(index)) is GONE:
+                self._write(owners, ..., False, is_attribute=False)
             case _:
-                key = self._atom(index)
-                if [owner.value is self._namespace for owner in owners] == [
-                    True
-                ] and key is not GONE:
-                    self._assigned(self._prefix + str(key), sure)
-                elif key is GONE:
-                    self._write(owners, ..., False, is_attribute=False)
-                else:
-                    self._write(owners, key, sure, is_attribute=False)
+                self._write(owners, key, sure, is_attribute=False)
 
     def _call(self, call: ast.Call, sure: bool) -> None:
+        match call:
+            case ast.Call(
+                ast.Attribute(_, "run_line_magic"), [ast.Constant("run"), ast.Constant(str(line))]
+            ):
+                return self._exec(steps.program_of_script(line), sure)
         owners = self._resolve(call.func.value) if isinstance(call.func, ast.Attribute) else []
         name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
         if name in REPLACES_ALL and sure:
@@ -167,7 +173,8 @@ class _Reading(Resolver):
                 attribute_of(owner, name) if owner else next(iter(self._resolve(call.func)), None)
             )
             if callee and not callee.inside and (function := _users_function(callee.value)):
-                self._follow(function, owner, call, sure)
+                runs = sure and not definitions.is_cached(callee.value)
+                self._follow(function, owner, call, runs)
             elif callee and not callee.inside and (function := _called(callee.value)):
                 self._follow(function, callee, call, sure)
             elif owner is None or isinstance(owner.value, ModuleType):
@@ -232,11 +239,14 @@ class _Reading(Resolver):
         if isinstance(table, ast.Dict):
             return list(map(self._atom, table.keys))
         found = self._exact(table)
+        if any(one.as_dict for one in self._resolve(table)):
+            found = getattr(found, "__dict__", GONE)
         return list(found) if type(found) is dict and len(found) <= LOOPED else [GONE]
 
     def _follow(self, function: Any, owner: Found | None, call: ast.Call, sure: bool) -> None:
         code = function.__code__
-        program = steps.program_of(code, code.co_filename)
+        read = steps.program_of_lambda if code.co_name == "<lambda>" else steps.program_of
+        program = read(code, code.co_filename)
         if program is None or self._depth == _DEPTH or self._effects.budget <= 0:
             return
         sure = sure and not code.co_flags & _WAITS
@@ -259,6 +269,11 @@ class _Reading(Resolver):
 
 
 _RECEIVERS = (("self",), ("cls",))
+
+
+def _exported(module: str) -> Iterable[str]:
+    variables = getattr(sys.modules.get(module), "__dict__", {})
+    return variables.get("__all__") or [name for name in variables if not name.startswith("_")]
 
 
 def _is_users(value: Any) -> bool:

@@ -6,8 +6,11 @@ import ast
 import contextlib
 import functools
 import linecache
+import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -15,6 +18,7 @@ Point = tuple[int, int]  # A line and a column.
 START, END = (0, 0), (1 << 30, 0)
 # Methods after which nothing is left of what the object held.
 REPLACES_ALL = {"clear", "cache_clear", "fill", "fill_", "zero_", "copy_", "load_state_dict"}
+STAR = "*"  # The name that `from module import *` assigns.
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -76,11 +80,31 @@ def program_of(code: CodeType, filename: str) -> Program | None:
     if code.co_name.startswith(("<module>", "<cell line")):
         return program_of_source(source) if source else None
     node = _functions(source).get((code.co_name, code.co_firstlineno))
-    if node is None:
-        return None
+    return None if node is None else _program_of_body(code, node.body)
+
+
+@functools.lru_cache(maxsize=64)
+def program_of_lambda(code: CodeType, filename: str) -> Program | None:
+    """None unless it is the only one on its line."""
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(filename))))
+        (node,) = (n for n in nodes if type(n) is ast.Lambda and n.lineno == code.co_firstlineno)
+        return _program_of_body(code, [node.body])
+    return None
+
+
+def program_of_script(arguments: str) -> Program:
+    """For what follows %run."""
+    with contextlib.suppress(StopIteration, ValueError, OSError):
+        files = (f"{word.removesuffix('.py')}.py" for word in shlex.split(arguments))
+        return program_of_source(Path(next(filter(os.path.isfile, files))).read_text())
+    return Program()
+
+
+def _program_of_body(code: CodeType, body: list[Any]) -> Program:
     program = Program(locals=frozenset(code.co_varnames + code.co_cellvars + code.co_freevars))
     with contextlib.suppress(RecursionError):
-        _Flattener(program).visit_all(node.body)
+        _Flattener(program).visit_all(body)
     return program
 
 
@@ -155,6 +179,8 @@ class _Flattener:
                 for target in targets:
                     if not isinstance(target, ast.Name):
                         self._add(target, node)
+            case ast.ImportFrom(_, [ast.alias("*")]):
+                self._add(ast.Name(STAR, ast.Store()), node, node)
             case ast.alias(name, alias):
                 self._add(ast.Name(alias or name.partition(".")[0], ast.Store()), node)
             case ast.withitem(context, target):

@@ -192,3 +192,31 @@ def test_a_generator_that_may_have_reset_a_value_is_told(kernel):
     kernel.run("def count(_):\n    global seen\n    seen += 1")
     kernel.run("def epoch():\n    global seen\n    for i in range(3):\n        seen = 0; yield i")
     assert "--push seen" in kernel.run("for _ in epoch(): pool.run(count)").text
+
+
+@pytest.mark.parametrize(
+    "reset",
+    [
+        "from own_defaults import *",
+        "%run own_defaults.py",
+        "%run -i own_defaults --verbose",
+        "globals().update(decay=1)",
+        "import argparse\nparsed = argparse.Namespace(decay=1)\nglobals().update(vars(parsed))",
+        "defaults = {'decay': 1}\nglobals().update(defaults)",
+        "start = lambda: globals().update({'decay': 1})\nstart()",
+    ],
+)
+def test_loading_the_settings_again_resets_the_ranks(kernel, reset):
+    (kernel.folder / "own_defaults.py").write_text("decay = 1\n")
+    kernel.run("decay = 1")
+    kernel.run("%%prun\ndecay += 1")
+    kernel.run(reset)
+    assert kernel.ranks("decay") == [1, 1]
+
+
+def test_a_cached_function_is_not_taken_to_have_run_again(kernel):
+    kernel.run("import functools\n@functools.cache\ndef once():\n    global runs\n    runs = 0")
+    kernel.run("once()")
+    kernel.run("%%prun\nruns += 1")
+    kernel.run("once()")
+    assert kernel.ranks("runs") == [1, 1]
