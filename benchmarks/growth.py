@@ -80,41 +80,17 @@ def with_work():
 
 
 def from_a_gpu():
+    """The target is 1.3 times the faster copy into fresh memory. NumPy's has huge pages."""
     with kernel() as notebook:
-        notebook.run(f"%nbdist start --gpus 1\n{SETUP}\nimport torch")
+        notebook.run(f"%nbdist start --gpus 1\n{SETUP}\nimport numpy, torch")
         (bare,) = notebook.ranks("""
 data = w.payload(256).to(device)
 pinned = torch.empty_like(data, device="cpu").pin_memory()
-timed(lambda: pinned.copy_(data), lambda r: r[-1] == 1, 9)""")
+huge = lambda: torch.from_numpy(numpy.empty(len(data), "u1")).copy_(data)
+[timed(copy, lambda r: r[-1] == 1, 9) for copy in (data.cpu, huge, lambda: pinned.copy_(data))]""")
         ours = call(notebook, "pool.pull('data')[0]", "w.read(r) == 2", 9)
-    print_table(
-        ["256 MiB from a GPU", "nbdist", "bare pinned copy"], [["", ours, seconds(median(bare))]]
-    )
-
-
-def step_guard():
-    """What waiting for the GPU before each optimizer step costs, as it does on NCCL."""
-    with kernel() as notebook:
-        notebook.run(f"%nbdist start --gpus 1\n{SETUP}")
-        (rows,) = notebook.ranks("""
-import statistics, torch
-from nbdist.engine.adapters.optim import wait_for_gradients
-def step_seconds(model, x, guarded):
-    optimizer = torch.optim.AdamW(model.parameters())
-    if guarded: optimizer.register_step_pre_hook(wait_for_gradients)
-    def steps():
-        for _ in range(10):
-            optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
-        torch.cuda.synchronize()
-    return statistics.median(timed(steps, lambda r: r is None, 3)) / 10
-rows = []
-for width, batch in [(256, 64), (2048, 4096), (4096, 4096)]:
-    model = torch.nn.Sequential(*[torch.nn.Linear(width, width) for _ in range(12)]).to(device)
-    x = torch.randn(batch, width, device=device)
-    rows.append([f"width {width}, batch {batch}", *(step_seconds(model, x, on) for on in (0, 1))])
-rows""")
-    rows = [[name, *map(seconds, times)] for name, *times in rows]
-    print_table(["a step of 12 linear layers", "without the wait", "with it"], rows)
+    head = ["256 MiB from a GPU", "nbdist", "`.cpu()`", "into huge pages", "into pinned memory"]
+    print_table(head, [["", ours, *(seconds(median(times)) for times in bare)]])
 
 
 if __name__ == "__main__":
@@ -122,4 +98,3 @@ if __name__ == "__main__":
     with_work()
     if discover().gpus:
         from_a_gpu()
-        step_guard()

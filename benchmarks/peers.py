@@ -56,7 +56,7 @@ CALLS = {
     "empty call": "lambda: both(w.nothing, 0), lambda r: r == [None] * 2, 300",
     "send 256 MiB to both": "lambda: send(w.read, data), lambda r: r == [2, 2], 7",
     "fetch 256 MiB from each": "lambda: [(w.read(x), x) for x in both(w.kept_payload, 256)], lambda r: r[0][0] == r[1][0] == 2, 7",
-    "map 2,000 tiny tasks": f"lambda: run_map(w.tiny, {TASKS}), lambda r: r == expected, 2",
+    "map 2,000 tiny tasks": f"lambda: run_map(w.tiny, {TASKS}), lambda r: r == expected, maps",
 }  # fmt: skip
 PRINTING = "for i in range(50_000): print('line', i, os.getpid())"
 
@@ -90,6 +90,7 @@ def measure_running(name, how, notebook):
     notebook.run(f"send = {how.get('send', how['both'])}")
     notebook.run(f"both = {how['both']}\nrun_map = {how['map']}")
     notebook.run(f"data = w.payload(256)\nexpected = list(map(w.tiny, {TASKS}))")
+    notebook.run(f"maps = {2 if name in ('ipyparallel', 'Dask') else 15}")  # These take seconds.
     for work, arguments in CALLS.items():
         results[work][name] = notebook.eval(f"timed({arguments})")
     if name == "loky":

@@ -14,7 +14,7 @@ _HARMLESS_NAMES = re.compile(r"nbdist|asyncio_|IOPub|MainThread|.*\(_watch_pipe_
 
 
 def users_code_may_run(namespace: dict[str, Any]) -> bool:
-    if not all(_is_harmless(type(thread), thread.name) for thread in threading.enumerate()):
+    if not all(_is_harmless(type(t).__module__, t.name) for t in threading.enumerate()):
         return True
     with contextlib.suppress(RuntimeError):  # No event loop is running.
         frames = (getattr(task.get_coro(), "cr_frame", None) for task in asyncio.all_tasks())
@@ -23,5 +23,5 @@ def users_code_may_run(namespace: dict[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _is_harmless(kind: type, name: str) -> bool:
-    return kind.__module__.startswith(_HARMLESS_CLASSES) or bool(_HARMLESS_NAMES.match(name))
+def _is_harmless(module: str, name: str) -> bool:
+    return module.startswith(_HARMLESS_CLASSES) or bool(_HARMLESS_NAMES.match(name))
