@@ -62,8 +62,9 @@ def test_a_long_loop_is_recorded_in_part_shown_and_written_on_one_clock(kernel):
     events = json.loads(gzip.decompress((kernel.folder / "t.json.gz").read_bytes()))["traceEvents"]
     names = {e["args"]["name"]: e["pid"] for e in events if e["name"] == "process_name"}
     assert list(names) == ["rank 0 CPU", "rank 1 CPU"]
+    # The calls, since gloo's own event for the step before may end inside one rank's window.
     zero, one = (
-        sorted(e["ts"] for e in events if (e["name"], e["pid"]) == ("gloo:all_reduce", pid))
+        sorted(e["ts"] for e in events if (e["name"], e["pid"]) == ("c10d::allreduce_", pid))
         for pid in names.values()
     )
     assert last - 3 <= len(zero) <= 32
