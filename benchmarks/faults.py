@@ -235,9 +235,6 @@ def main(count=200, seed=0):
             for ours, theirs in zip(pool.run(trainee.weights), undisturbed, strict=True):
                 difference = max(difference, (ours - theirs).abs().nan_to_num(1).max().item())
 
-    assert difference < 1e-12, f"the weights are off by {difference:.1e}"
-    print(f"{count} faults: no hang, no wrong sum, no false deadlock, no survivor's variable lost")
-    print(f"largest difference from the undisturbed weights: {difference:.1e}\n")
     print("| fault | count | to the message: median, worst | to a usable pool: median, worst |")
     print("| --- | --- | --- | --- |")
     for fault in filter(times.__contains__, odds):
@@ -248,6 +245,9 @@ def main(count=200, seed=0):
     print("\n| after fault | descriptors | threads | private MiB |\n| --- | --- | --- | --- |")
     for number, level in levels.items():
         print(f"| {number} | {' | '.join(map(str, level))} |")
+    assert difference < 1e-12, f"the weights are off by {difference:.1e}"
+    print(f"\nlargest difference from the undisturbed weights: {difference:.1e}")
+    print(f"{count} faults: no hang, no wrong sum, no false deadlock, no survivor's variable lost")
 
 
 if __name__ == "__main__":
