@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -12,15 +11,18 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
+os.register_at_fork(after_in_child=_loops.clear)
 
-@functools.cache
+
 def _running(name: str) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
-    return loop
-
-
-os.register_at_fork(after_in_child=_running.cache_clear)
+    if name not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(name, loop) is loop:
+            threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
+        else:  # Another thread was first.
+            loop.close()
+    return _loops[name]
 
 
 def io_loop() -> asyncio.AbstractEventLoop:

@@ -24,9 +24,11 @@ def weights():
 
 @pytest.fixture
 def meeting():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    return {"backend": "gloo", "nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
+    with socket.socket() as holder:  # Node 0 can take this port, and nothing else is given it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        yield {"backend": "gloo", "nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
 
 
 def on_both_nodes(work):
