@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from nbdist.names.observer import Group, Look, Observer
+from nbdist.names.observer import EVERY_RANK, Group, Look, Observer
 from nbdist.wire import messages as m
 from nbdist.wire.offers import Fetched, Inside, Introduction, NamesReport, Offer
 from nbdist.wire.parcel import Package
@@ -47,11 +48,20 @@ class Claim:
     stores: frozenset[str] = frozenset()  # Its code assigns these, or stores into them.
 
 
+@dataclass(frozen=True)
+class Parting:
+    """How a rank came to have no twin of an object, which the notebook may yet send again."""
+
+    stamp: int
+    name: str = ""  # It assigned its own value to this name of the object, or else had changed it.
+
+
 @dataclass
 class Account:
     # Objects, by number.
     versions: dict[int, int] = field(default_factory=dict)  # Of those that it has.
     changed: set[int] = field(default_factory=set)
+    parted: dict[int, Parting] = field(default_factory=dict)
 
     # Names, mostly with a stamp.
     settled: dict[str, int] = field(default_factory=dict)  # Earlier assignments are old news.
@@ -105,7 +115,7 @@ class Account:
         # The rank may have put something in it by way of another name.
         return [*links, *self.held.values(), self.since] if self.has_changed(look) else links
 
-    def received(self, shipment: Shipment, receipt: m.Receipt) -> None:
+    def received(self, shipment: Shipment, receipt: m.Receipt, stamp: int) -> None:
         self.untold = [one for one in self.untold if one not in shipment.fetched]
         if not receipt.refusal:
             self.imports.update(shipment.imports)
@@ -114,7 +124,7 @@ class Account:
             self.seen.update(
                 {offer.key: offer.stamp for offer in shipment.offers if not offer.is_lent}
             )
-        self._forget(receipt.dropped)
+        self._forget(receipt.dropped, stamp)
         for offer in shipment.offers:
             if offer.name in receipt.taken:
                 self.settled[offer.name] = max(offer.stamp, self.settled.get(offer.name, 0))
@@ -122,10 +132,15 @@ class Account:
                 self.arrays[offer.name] = offer.numbers[0] if len(offer.numbers) == 1 else 0
                 self.assigned.pop(offer.name, None)
                 self.inert.pop(offer.name, None)
+                known = self.parted.keys() & offer.numbers if self.parted else ()
+                self._reconcile(
+                    n for n in known if offer.forced or self.parted[n].name == offer.name
+                )
 
     def fetched(self, fetched: Fetched, group: Group) -> None:
         self.versions.update(fetched.parts.values())
         self.changed -= {number for number, _ in fetched.parts.values()}
+        self._reconcile(number for number, _ in fetched.parts.values())
         self.seen[fetched.key] = fetched.stamp
         self.taken[fetched.name] = fetched.key
         self.since |= Link(frozenset([group]))
@@ -136,11 +151,16 @@ class Account:
             stamp, Claim(link, frozenset())
         ).is_look:  # None ahead of it is left.
             self.pending = {later: its for later, its in self.pending.items() if later > stamp}
-        self._forget(report.dropped)
+        self._forget(report.dropped, stamp)
         self.changed |= report.changed
         for name in report.assigned:
             self.assigned[name] = self.settled[name] = max(stamp, self.settled.get(name, 0))
             self.inert.pop(name, None)
+            if look := (binding := observer.bindings.get(name)) and binding.looks.get(EVERY_RANK):
+                lacking = set(look.own) - self.versions.keys()
+                self.parted = dict.fromkeys(lacking, Parting(stamp, name)) | self.parted
+        if report.assigned or report.dropped:
+            self._reconcile(self.parted.keys() - observer.table.by_number.keys())
         self.inert.update(report.inert)
         for name in report.inert:
             self.held.pop(name, None)
@@ -163,7 +183,12 @@ class Account:
         groups = same[:1] or ([Group(list(nodes))] if nodes else [])
         return Link(frozenset(groups), held.reads, held.words, held.homes)
 
-    def _forget(self, numbers: frozenset[int]) -> None:
+    def _reconcile(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.parted.pop(number, None)
+
+    def _forget(self, numbers: frozenset[int], stamp: int) -> None:
+        self.parted.update(dict.fromkeys(self.changed & numbers, Parting(stamp)))
         for number in numbers:
             self.versions.pop(number, None)
         self.changed -= numbers

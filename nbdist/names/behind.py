@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from nbdist.names.accounts import Account, Link
+from nbdist.names.accounts import Account, Link, Parting
 from nbdist.names.ledger import Ledger
 from nbdist.names.observer import Binding, Node
 from nbdist.names.scope import look_for
@@ -19,6 +19,14 @@ _WAY = "%nbdist fetch {name}, or pool.fetch({name!r}), brings it here"
 _SEPARATE = (
     "`{name}` shares memory with {other} in the notebook, but the ranks have two copies, and "
     "changed only that one. Make `{name}` again on the ranks, or from a copy in the notebook"
+)
+_WORK_DROPPED = (
+    "`{name}` lacks a change that the ranks made to it under another name, which has since been "
+    "assigned or deleted. Accept it with --push {name}, and then make the change again"
+)
+_EDITED_SINCE = (
+    "`{name}` holds the notebook's `{other}`, which was changed after the ranks assigned their "
+    "own. Make `{name}` again on the ranks, or accept it with --push {name}"
 )
 
 
@@ -117,6 +125,29 @@ def stale_views(ledger: Ledger, names: Collection[str], ranks: Iterable[int]) ->
                 other = others[0] if others else "another array"
                 notes[name] = _SEPARATE.format(name=scopes.shown(name), other=other)
     return sorted(notes.values())
+
+
+def sent_afresh(ledger: Ledger, names: Collection[str], ranks: Iterable[int]) -> list[str]:
+    """Notes on those of a call's names that brought back an object which a rank had parted with."""
+    notes = {}
+    for rank in ranks:
+        account, nodes = ledger.accounts[rank], ledger.observer.table.by_number
+        back = filter(None, map(nodes.get, account.parted.keys() & account.versions.keys()))
+        differing = {node for node in back if _would_differ(node, account.parted[node.number])}
+        for name in names if differing else ():
+            for node in differing.intersection(_copies_in(ledger, name, rank)):
+                other = account.parted[node.number].name
+                text = _EDITED_SINCE if other else _WORK_DROPPED
+                notes[name] = text.format(name=scopes.shown(name), other=scopes.shown(other))
+    return sorted(notes.values())
+
+
+def _would_differ(node: Node, parting: Parting) -> bool:
+    """Whether it would have other contents in one kernel."""
+    if parting.name:
+        return node.version > parting.stamp
+    replaced, surely = (node.written or {}).get(..., (0, False))
+    return not (surely and replaced > parting.stamp)
 
 
 def _copies_in(ledger: Ledger, name: str, rank: int) -> list[Node]:

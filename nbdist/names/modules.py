@@ -50,6 +50,11 @@ class ModuleSettings:
         found = {n for n in found if n.partition(":")[0].partition(".")[0] in libraries}
         return found | set(filter(self._is_set, self._variables(homes, set(words))))
 
+    def held(self) -> set[str]:
+        """Those that a rank's own value may hold, as after `options = settings.OPTIONS` there."""
+        mutable = (name for name in self._first if type(self._observer.value(name)) not in ATOMS)
+        return set(filter(self._is_set, mutable))
+
     def _variables(self, homes: set[str], words: set[str]) -> set[str]:
         """It goes from function to function through the user's modules, by the names in each."""
         tables: dict[str, Any] = {}  # Modules and classes, by the prefix of their names.

@@ -187,7 +187,8 @@ class Names:
 
         def delivered(rank: int, receipt: m.Receipt) -> None:
             self._reports.put(lambda: self._surroundings.delivered(rank, plan.stamp))
-            self._reports.put(lambda: accounts[rank].received(plan.shipments[rank], receipt))
+            shipment = plan.shipments[rank]
+            self._reports.put(lambda: accounts[rank].received(shipment, receipt, plan.stamp))
 
         def ran(rank: int, done: m.Done) -> None:
             report, failed = done.names, done.failure is not None
@@ -196,7 +197,8 @@ class Names:
 
         def late_notes() -> list[str]:
             with self._lock:
-                return behind.stale_views(self._ledger, plan.watch.names, ranks)
+                reached = self._ledger, plan.watch.names, ranks
+                return behind.stale_views(*reached) + behind.sent_afresh(*reached)
 
         return Planned(
             plan.stamp,

@@ -105,6 +105,8 @@ class Scope:
             found |= {name for name in sent if isinstance(self.observer.value(name), type)}
         if not self.words.isdisjoint(_SNAPSHOTS) or not self.names.isdisjoint(_SNAPSHOTS):
             found |= {n for n in sent if n in self.words or kinds.has_state(self.observer.value(n))}
+        if any(not self.names.isdisjoint(account.held) for account in self.accounts.values()):
+            found |= self.modules.held()
         return (found | self.modules.reached(self.homes, self.words)) - self.names
 
     def outdated(self) -> frozenset[str]:

@@ -302,7 +302,8 @@ def compare(kernel, seed, tally):
         if noted and "%nbdist fetch" in cell.source:  # It has chosen the ranks' side.
             break
         noted |= bool(told) and (cell.ranks is not None or "pool." in cell.source)
-        needless |= bool(told) and not notebook.ranks_wrote and "still holds" not in output.stderr
+        is_due = notebook.ranks_wrote or re.search("still holds|is a module", output.stderr)
+        needless |= bool(told) and not is_due
     tally.notebooks += 1
     tally.silently_wrong += [story] * wrong
     tally.needless_notes += [story] * needless

@@ -263,9 +263,7 @@ class Delivery:
             n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
         }
         mapping.keep_for_open_maps(taken, edited)
-        for name in self._unmerged:  # Other values may hold what the rank had assigned.
-            own = (self._copies.add_own(part, name) for part in names.disputes.own_parts(name))
-            names.disputes.twins.update(dict.fromkeys(own, Why.OLD_COPY))
+        names.disputes.outdate(self._unmerged, list(self._adopted.values()))
         added = self._add_twins()
         strays = list(self._strays())
         alive = [merge.twin.get() for merge in self._merges]  # A view may outlive the name.

@@ -54,7 +54,6 @@ class Disputes:
         self.twins: dict[Twin, Why] = {}
         self.strays: dict[Twin, str] = {}  # Changed by a name that the rank had assigned.
         self.told: frozenset[str] = frozenset()  # The names that the running call reads.
-        self._made_from: dict[str, set[str]] = {}  # The kept names that its call was reading.
         self._namespace = namespace
         self._copies = copies
 
@@ -67,16 +66,20 @@ class Disputes:
         """The rank's new value settles a dispute, unless it may be made of the old one."""
         if name not in self.told:
             self.names.pop(name, None)
-        self._made_from.pop(name, None)
-        if sources := self.names.keys() & self.told - {name}:
-            self._made_from[name] = sources
+
+    def outdate(self, replaced: set[str], adopted: list[Twin]) -> None:
+        """Other values may hold parts of these, which the rank made and the notebook's displace."""
+        staying = {id(twin.get()) for twin in adopted}
+        for name in replaced | {twin.name for twin in adopted}:
+            parts = (part for part in self.own_parts(name) if id(part) not in staying)
+            self.twins.update({self._copies.add_own(part, name): Why.OLD_COPY for part in parts})
 
     def own_parts(self, name: str) -> list[Any]:
         """The objects in its value that the rank made. A library's may be shared by all."""
         form, twins = self._copies.outliner.form, self._copies.table.by_id
         return [
             part
-            for path, part in fetching.parts(self._namespace.get(name), form).items()
+            for path, part in fetching.parts(scopes.look_up(name, self._namespace), form).items()
             if id(part) not in twins and "__class__" not in path
             if not path or form(part) is not Form.OPAQUE
         ]
@@ -93,9 +96,9 @@ class Disputes:
             if name in self.names:
                 found[name] = _say(self.names[name], name, name)
             inside = reach([scopes.look_up(name, self._namespace)], _SEARCH)
-            for source in self.names.keys() & self._made_from.get(name, ()):
+            for source, why in self.names.items():
                 if id(self._namespace.get(source)) in inside:
-                    found.setdefault(source, _say(self.names[source], source, name))
+                    found.setdefault(source, _say(why, source, name))
             for source, parts in outdated.items():
                 if not parts.isdisjoint(inside):
                     found.setdefault(source, _say(Why.REPLACED, source, name))
@@ -118,10 +121,10 @@ class Disputes:
 
 
 def _say(why: Why, name: str, holder: str) -> str:
-    if ":" in name:  # A module's variable has no name to push.
+    if ":" in name and why is not Why.OLD_COPY:  # A module's variable has no name to push.
         shown = scopes.shown(name)
         return f"kept the ranks' own `{shown}`: both sides changed it. Assign it in a %%prun cell"
-    text = why.value.format(name=name, holder=scopes.shown(holder))
+    text = why.value.format(name=scopes.shown(name), holder=scopes.shown(holder))
     return (
         text
         if holder == name or why in (Why.OLD_COPY, Why.STRAY)
