@@ -278,7 +278,7 @@ def compare(kernel, seed, tally):
     finally:
         sys.path.pop()
     story, noted, wrong, needless = f"seed {seed}", False, False, False
-    stale = []  # Ways that an ordinary cell made of an old value, and was told so.
+    stale = []  # Ways that a cell made of an old value, and was told so.
     for cell, plain in zip(notebook.cells, expected, strict=True):
         story += f"\n----\n{cell.text()}"
         try:
@@ -291,7 +291,9 @@ def compare(kernel, seed, tally):
         )
         if told:
             story += f"\n>>> {output.stderr}"
-            stale += re.findall(rf"^({notebook.name}_w\d+) =", cell.text())
+            # A number that a rank has copied keeps no tie to its name, as an object does.
+            made = cell.source if notebook.kind_name == "number" else cell.text()
+            stale += re.findall(rf"^({notebook.name}_w\d+) =", made)
         if (
             _values(output.stdout) != plain
             and not told

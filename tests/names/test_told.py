@@ -164,3 +164,21 @@ def test_a_reset_inside_exec_arrives(kernel):
     assert kernel.ranks("total") == [1, 1]
     kernel.run("exec('total = 0; seen.clear()')")
     assert kernel.ranks("total, seen") == [(0, [])] * 2
+
+
+@pytest.mark.parametrize(
+    ("base", "items", "edit"),
+    [
+        ("dict", "{'lr': 1}", "own['lr'] = 2"),
+        ("collections.OrderedDict", "{'lr': 1}", "own['decay'] = 2"),
+        ("list", "[1]", "own.append(2)"),
+        ("set", "[1]", "own.add(2)"),
+        ("collections.deque", "[1]", "own[0] = 2"),
+    ],
+)
+def test_a_change_to_the_items_of_the_users_own_container_is_told(kernel, base, items, edit):
+    kernel.run(f"import collections\nclass Own({base}): pass\nown = Own({items})")
+    kernel.run("%%prun\nlen(own)")
+    assert not kernel.run("len(own)").stderr
+    kernel.run(f"%%prun\n{edit}")
+    assert "%nbdist fetch own" in kernel.run("len(own)").stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from nbdist.wire.twins import Entry, Table, reach
 
 _KEYS = 1024  # A larger dict or list is not compared key by key, and a glance sees only its ends.
 _SAMPLES, _SAMPLED_ARRAYS = 512, 32
+_CONTAINERS: tuple[type[Any], ...] = (dict, list, set, deque)
 SEARCH = 50_000  # How many objects to look through for a model.
 
 
@@ -100,9 +102,9 @@ class Copies:
             twin.count, twin.sample = _count(value), _sample(value)
             return
         if twin.form is Form.OPAQUE and scopes.is_users_class(type(value)):
-            # Its `__getstate__` may do anything, so it runs only once an attribute has changed.
+            # Its `__getstate__` may do anything, so it runs only once its surface has changed.
             twin.digest = digest or self.digest(value, twin.form)
-            twin.sample = self._ends(objects.attributes(value))
+            twin.sample = self._surface(value)
             return
         self.rebase(twin, self.outline(value, twin.form))
         twin.children = tuple(self.outliner.children)
@@ -114,6 +116,13 @@ class Copies:
     def rebase(self, twin: Twin, outline: Any) -> None:
         twin.digest = digest_of(outline)
         twin.base = by_key(outline, twin) if len(outline) <= _KEYS else None
+
+    def _surface(self, value: Any) -> list[bytes]:
+        """Its attributes, and the items of a container that it extends. None of its code runs."""
+        parts: list[Any] = [objects.attributes(value)]
+        parts += [list(base.__iter__(value)) for base in _CONTAINERS if isinstance(value, base)]
+        parts += [list(dict.values(value))] if isinstance(value, dict) else []
+        return list(map(self._ends, parts))
 
     def _ends(self, value: Any) -> bytes:
         items = value.values() if isinstance(value, dict) else value
@@ -151,7 +160,7 @@ class Copies:
             return bool(self._ends(twin.get()) != twin.sample)
         if twin.sample is ...:
             return False
-        before, twin.sample = twin.sample, self._ends(objects.attributes(twin.get()))
+        before, twin.sample = twin.sample, self._surface(twin.get())
         return before != twin.sample and self.differs(twin)
 
     def is_trained(self, values: Iterable[Any]) -> bool:
