@@ -284,7 +284,9 @@ def compare(kernel, seed, tally):
         try:
             output = kernel.run(cell.text(), cell.error)
         except AssertionError as error:
-            story, wrong = f"{story}\n>>> {error}", True
+            is_refused = re.search(rf"`{notebook.name}\w*` shares objects with.*--push", str(error))
+            story, wrong = f"{story}\n>>> {error}", not is_refused
+            noted |= bool(is_refused)
             break
         told = re.search(
             rf"`{notebook.name}.*(--push|%nbdist fetch|on the ranks|%%prun)", output.stderr
