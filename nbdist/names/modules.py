@@ -50,6 +50,9 @@ class ModuleSettings:
         found = {n for n in found if n.partition(":")[0].partition(".")[0] in libraries}
         return found | set(filter(self._is_set, self._variables(homes, set(words))))
 
+    def first(self, name: str) -> bytes | None:
+        return self._first.get(name)
+
     def held(self) -> set[str]:
         """Those that a rank's own value may hold, as after `options = settings.OPTIONS` there."""
         mutable = (name for name in self._first if type(self._observer.value(name)) not in ATOMS)

@@ -121,6 +121,7 @@ class Packer:
             lenders=lenders,
             from_out=name in self._from_out,
             is_scattered=name in self._observer.scattered,
+            first=self._scope.modules.first(name),
         )
 
     def _others(self, name: str, rank: int) -> list[tuple[str, Look]]:

@@ -33,6 +33,7 @@ class Offer:
     from_out: bool = False
     is_scattered: bool = False
     is_lent: bool = False  # It is for one look, and must not reach the job.
+    first: bytes | None = None  # Of a module's variable, its fingerprint before any change.
 
 
 @dataclass(frozen=True)

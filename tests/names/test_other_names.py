@@ -66,3 +66,11 @@ def test_an_edit_in_a_module_reaches_what_the_ranks_took_from_it(kernel):
     kernel.run("%%prun\ninner = options['opt']")
     kernel.run("knobs.OPTIONS['opt']['decay'] = 3")
     quietly(kernel, "%%prun\nassert inner['decay'] == 3")
+
+
+def test_replacing_what_the_ranks_put_in_a_modules_list_is_told(kernel):
+    (kernel.folder / "tally.py").write_text("LOG = []\ndef add(x): LOG.append(x)")
+    kernel.run("import tally")
+    kernel.run("%%prun\ntally.add(1); mine = tally.LOG")
+    kernel.run("tally.add(2)")
+    assert "both sides changed `tally.LOG`" in kernel.run("%%prun\nmine;").stderr

@@ -172,6 +172,7 @@ def test_a_reset_inside_exec_arrives(kernel):
         ("dict", "{'lr': 1}", "own['lr'] = 2"),
         ("collections.OrderedDict", "{'lr': 1}", "own['decay'] = 2"),
         ("list", "[1]", "own.append(2)"),
+        ("list", "range(500)", "own[250] = 2"),
         ("set", "[1]", "own.add(2)"),
         ("collections.deque", "[1]", "own[0] = 2"),
     ],

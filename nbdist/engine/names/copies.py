@@ -122,7 +122,7 @@ class Copies:
         parts: list[Any] = [objects.attributes(value)]
         parts += [list(base.__iter__(value)) for base in _CONTAINERS if isinstance(value, base)]
         parts += [list(dict.values(value))] if isinstance(value, dict) else []
-        return list(map(self._ends, parts))
+        return [self._ends(p) if len(p) > _KEYS else self.digest(p, Form.ITEMS) for p in parts]
 
     def _ends(self, value: Any) -> bytes:
         items = value.values() if isinstance(value, dict) else value

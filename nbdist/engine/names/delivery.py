@@ -10,7 +10,7 @@ from typing import Any
 from nbdist.engine import mapping
 from nbdist.engine.names import merging
 from nbdist.engine.names.copies import SEARCH, Twin, has_weights
-from nbdist.engine.names.disputes import THE_JOBS, Why, cannot_share, left_behind
+from nbdist.engine.names.disputes import THE_JOBS, Why, cannot_share, left_behind, overwritten
 from nbdist.engine.names.merging import Merge, Verdict
 from nbdist.engine.names.namespace import Origin, RankNames
 from nbdist.errors import TransferError
@@ -208,6 +208,7 @@ class Delivery:
                 if fits and id(own) not in self._copies.table.by_id:
                     twin = self._adopted[offer.root] = Twin(offer.root, form, -1, offer.name)
                     twin.pin = own
+                    self._notes += overwritten(offer, own, self._namespace)
 
     def _without(
         self, doubles: list[New], values: Namespace, changes: list[Change], new: list[New]

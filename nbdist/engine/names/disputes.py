@@ -11,7 +11,8 @@ from nbdist.values import kinds
 from nbdist.wire import fetching, scopes
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import Form
-from nbdist.wire.offers import Watch
+from nbdist.wire.offers import Offer, Watch
+from nbdist.wire.survey import fingerprint
 from nbdist.wire.twins import reach
 
 _SEARCH = 200_000
@@ -145,6 +146,16 @@ def left_behind(
         and name not in remade
         and value is not old
         and _is_built_on(value, old)
+    ]
+
+
+def overwritten(offer: Offer, own: Any, namespace: Namespace) -> list[str]:
+    """A note if the rank has changed this variable of a module, which has no twin to merge with."""
+    if offer.first is None or fingerprint(own, namespace) == offer.first:
+        return []
+    return [
+        f"both sides changed `{scopes.shown(offer.name)}`, and the notebook's has replaced the "
+        "ranks'. Make their change again in a %%prun cell"
     ]
 
 
