@@ -62,8 +62,6 @@ class Courier:
         return answers[-1]
 
     async def receive(self, rank: int, parcel: Parcel) -> Package:
-        if parcel.is_inline:
-            return parcel.keep()
         host = self._cluster.hosts[self._cluster.members[rank].host]
         try:
             if host.shares_memory:

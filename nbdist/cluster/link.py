@@ -71,8 +71,10 @@ class Link:
     def _receive(self) -> None:
         if self._control.closed or not sockets.has_message(self._control):
             return
-        keeper, _, source, data = self._control.recv_multipart()
-        self._loop.call_soon(self._receive)  # One at a time, so that a flood starves nothing.
+        receive = self._control.recv  # Asking whether more frames follow is slower than a frame.
+        keeper, source, data = receive(), receive(), receive()
+        if sockets.has_message(self._control):  # One at a time, so that a flood starves nothing.
+            self._loop.call_soon(self._receive)
         self.heard.add(keeper)
         event = pickle.loads(data)
         if not isinstance(event, m.Reply):

@@ -33,7 +33,8 @@ def run_cell(cell: Cell, namespace: Namespace) -> Any:
     if not isinstance(last, ast.Expr):
         return _evaluate(tree, "exec", cell, namespace)
     tree.body.pop()
-    _evaluate(tree, "exec", cell, namespace)
+    if tree.body:
+        _evaluate(tree, "exec", cell, namespace)
     return _evaluate(ast.Expression(last.value), "eval", cell, namespace)
 
 

@@ -50,6 +50,7 @@ from nbdist.spmd import context
 from nbdist.spmd.where import use_own_device
 from nbdist.wire import arrays
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import evolve
 from nbdist.wire.launch import RankSpec
 from nbdist.wire.memory import TakeCensus
 from nbdist.wire.sockets import AFTER_OUTPUT, EVENT
@@ -263,7 +264,7 @@ class Rank:
         sure = request.cell.sure_writes if request.cell and is_sure else ()
         report = self._names.report(request.stamp, sure, request.watch)
         self._note(self._names.misplaced(report.assigned | request.watch.names))
-        return replace(
+        return evolve(
             done,
             traffic=traffic,
             operations=() if before in (None, traffic) else self._groups.operations("nccl"),

@@ -25,6 +25,8 @@ from nbdist.wire import codec
 from nbdist.wire.messages import Done, Publish, Run
 from nbdist.wire.traffic import Traffic
 
+_UNCOUNTED = Traffic()
+
 
 class Runner:
     def __init__(
@@ -70,7 +72,7 @@ class Runner:
             failure = failures.describe(error, self._device, hint_for(error))
             if holders:
                 failure = replace(failure, message=f"{failure.message.rstrip()}\n{holders}")
-            return Done(Traffic(), failure=failure)
+            return Done(_UNCOUNTED, failure=failure)
 
     def drop_failure(self) -> None:
         """A failure's frames hold its tensors, and are kept only for the debugger."""
@@ -92,11 +94,10 @@ class Runner:
                 self._uplink.send(Publish("execute_result", content))
         finally:
             self._shell.events.trigger("post_execute")  # Matplotlib shows its figures.
-        done = Done(Traffic(), value_type=type(value).__name__)
-        if not request.returns:
-            return done
-        package = codec.pack(value, "the result", lend=request.lends)
-        return replace(done, value=self._mail.post(package))
+        parcel = None
+        if request.returns and value is not None:
+            parcel = self._mail.post(codec.pack(value, "the result", lend=request.lends))
+        return Done(_UNCOUNTED, parcel, type(value).__name__)
 
     def _call(self, request: Run) -> Any:
         if not request.is_look:  # Adapters take it for the end of a run.

@@ -38,7 +38,6 @@ from nbdist.wire import sockets
 from nbdist.wire.catalog import OpenPart, SyncCatalog
 from nbdist.wire.launch import (
     END_SECONDS,
-    MAGIC,
     OWNER,
     SPEC_VARIABLE,
     HostSpec,
@@ -129,7 +128,7 @@ class Keeper:
 
     def _send(self, source: bytes, event: bytes) -> None:
         if not self._is_ending:
-            sockets.send(self._socket, OWNER, MAGIC, source, event)
+            sockets.send(self._socket, OWNER, source, event)
 
     def _end_ranks(self) -> None:
         """Returns when they have ended, or their time is up."""

@@ -147,9 +147,8 @@ class Account:
         self.untold.append(fetched)
 
     def ran(self, stamp: int, link: Link, report: NamesReport, observer: Observer) -> None:
-        if not self.pending.pop(
-            stamp, Claim(link, frozenset())
-        ).is_look:  # None ahead of it is left.
+        claim = self.pending.pop(stamp, None)
+        if not (claim and claim.is_look):  # None ahead of it is left.
             self.pending = {later: its for later, its in self.pending.items() if later > stamp}
         self._forget(report.dropped, stamp)
         self.changed |= report.changed
@@ -188,7 +187,8 @@ class Account:
             self.parted.pop(number, None)
 
     def _forget(self, numbers: frozenset[int], stamp: int) -> None:
-        self.parted.update(dict.fromkeys(self.changed & numbers, Parting(stamp)))
         for number in numbers:
             self.versions.pop(number, None)
+            if number in self.changed:
+                self.parted[number] = Parting(stamp)
         self.changed -= numbers

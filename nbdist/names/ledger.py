@@ -8,7 +8,7 @@ The rank has the last word, since only it knows what it changed.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.errors import SpecError
@@ -25,10 +25,13 @@ from nbdist.wire import identity, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.codec import Namespace
 from nbdist.wire.fetching import Variable
+from nbdist.wire.frozen import evolve
 from nbdist.wire.objects import GONE, Form
 from nbdist.wire.offers import GLANCE_BYTES, GLANCE_OBJECTS, NamesReport, Offer, Watch
 from nbdist.wire.outline import comparable_digest
 from nbdist.wire.parcel import Package
+
+_NO_LINK, _NO_WATCH = Link(), Watch()
 
 
 @dataclass
@@ -37,8 +40,8 @@ class Plan:
     shipments: dict[int, Shipment] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     observed: frozenset[str] = frozenset()
-    link: Link = field(default_factory=Link)
-    watch: Watch = field(default_factory=Watch)
+    link: Link = _NO_LINK
+    watch: Watch = _NO_WATCH
     stored_into: frozenset[int] = frozenset()  # Too large for a rank to be sure of seeing it.
 
 
@@ -69,7 +72,7 @@ class Ledger:
         """`push` names are sent whatever the rules say, and so are `given` values."""
         self.observer.stamp += 1
         if not ranks:
-            watch = replace(self._map.watch, reads=frozenset(), is_batch=True)
+            watch = evolve(self._map.watch, reads=frozenset(), is_batch=True)
             return Plan(self.clock, link=self._map.link, watch=watch)
         plan = Plan(self.clock)
         accounts = {rank: self.accounts[rank] for rank in ranks}

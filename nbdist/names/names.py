@@ -13,11 +13,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbdist.names import behind, surroundings
-from nbdist.names.accounts import Account, Shipment
+from nbdist.names.accounts import Account
 from nbdist.names.effects import Effects
 from nbdist.names.fetching import Arrival
 from nbdist.names.ledger import Ledger, Plan
@@ -48,8 +47,7 @@ _SEEDED = (
 )
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(NamedTuple):
     """What the ranks need before one call."""
 
     stamp: int
@@ -122,7 +120,7 @@ class Names:
             self._catch_up()
             if ranks:
                 ledger.observer.epoch += self._between_cells or not unchanged
-                self._between_cells = users_code_may_run(self.namespace)
+                self._between_cells = not usage.is_cell or users_code_may_run(self.namespace)
                 if self._cell_runs_here:
                     self._trail.at_call()
             ledger.scatter([*push, *(given or ())], on=False)
@@ -161,16 +159,15 @@ class Names:
     ) -> Planned:
         accounts = list(self._ledger.accounts)
         reloading = m.Reloading(self._autoreload(), self._ledger.modules.reloaded)
-        wanted = self._surroundings.wanted(
-            self._ledger.observer.epoch, self._local and bool(ranks), usage.is_cell
-        )
         deliveries = {}
         for rank in ranks:
+            epoch = self._ledger.observer.epoch
+            wanted = self._surroundings.wanted(epoch, self._local, usage.is_cell)
             changes = self._surroundings.send(rank, plan.stamp, wanted, only_path=is_look)
             if is_look:
                 job = min(set(self.jobs), default=0)
                 plan.notes += self._surroundings.held_back(rank, job, wanted, plan.link.words)
-            shipment = plan.shipments.setdefault(rank, Shipment())
+            shipment = plan.shipments[rank]
             offers, imports, fetched = shipment.offers, shipment.imports, shipment.fetched
             if changes or offers or imports or fetched:
                 request = m.Deliver(
@@ -210,7 +207,7 @@ class Names:
             plan.watch,
             delivered,
             ran,
-            late_notes,
+            late_notes if plan.watch.names else list,
         )
 
     def rank_lost(self, rank: int) -> m.MarkLost:

@@ -42,10 +42,13 @@ class Trail:
     def at_call(self) -> None:
         """The notebook's code is calling the pool."""
         if threading.current_thread() is threading.main_thread():
-            frames, frame = [], sys._getframe().f_back
-            while frame is not None:
-                frames.append((frame, frame.f_lasti, frame.f_lineno))
-                frame = frame.f_back
+            frames: list[tuple[FrameType, int, int]] = []
+            callee, namespace = sys._getframe(), self._namespace
+            while (frame := callee.f_back) is not None:
+                if frame.f_globals is namespace:
+                    frames += [] if frames else [(callee, 0, 0)]
+                    frames.append((frame, frame.f_lasti, frame.f_lineno))
+                callee = frame
             self._move(frames[::-1])
 
     def finish(self) -> None:

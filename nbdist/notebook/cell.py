@@ -26,6 +26,7 @@ from nbdist.values.fold import OPERATIONS, nearest_operation
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import length
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import evolve
 
 _serial = itertools.count()
 
@@ -66,7 +67,7 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
     )
     reduction = options.reduce if callable(op) else op
     title = f"cell In[{shell.displayhook.prompt_count}]"
-    call = replace(call, purpose=Purpose(title, out=options.out, reduce=reduction))
+    call = evolve(call, purpose=Purpose(title, out=options.out, reduce=reduction))
 
     def finish(values: PerRank[Any]) -> Any:
         if options.background and (profile := profiles.report(call.results, options)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import functools
 import keyword
 import re
 import shlex
@@ -50,6 +51,12 @@ class Parser(argparse.ArgumentParser):
         if extra:
             self.error(f"unexpected {extra[0]!r}. Separate the items of a list with commas.")
         return options
+
+
+@functools.lru_cache(maxsize=32)
+def read_for_cell(words: tuple[str, ...]) -> argparse.Namespace:
+    """Cells repeat their flags, and argparse is slow. Nobody may change the answer."""
+    return CELL.read(list(words))
 
 
 def split_line(line: str, shell: Any) -> list[str]:

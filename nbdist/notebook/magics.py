@@ -35,7 +35,7 @@ def run_on_pool(
     session: Session, defaults: Nbdist, words: list[str], cell: str, first_line: int
 ) -> Any:
     words = defaults.fill(words, starts_pool=session.last_pool is None, runs_cell=True)
-    options = flags.CELL.read(words)
+    options = flags.read_for_cell(tuple(words))
     from nbdist.notebook.cell import run_cell
 
     with _as_usage_errors():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import threading
 import uuid
@@ -10,6 +11,8 @@ from typing import Protocol
 
 from nbdist.output.record import Entry, Record
 from nbdist.wire.messages import Note, Shown
+
+_PROCESS, _numbers = uuid.uuid4().hex, itertools.count()
 
 
 class Follower(Protocol):
@@ -34,7 +37,7 @@ class Transcript:
         key: str = "",
         log: Callable[[list[Entry]], None] = lambda entries: None,
     ) -> None:
-        self.key = key or uuid.uuid4().hex
+        self.key = key or f"{_PROCESS}-{next(_numbers)}"
         self.record = record
         self._followers = followers
         self._log = log

@@ -35,6 +35,7 @@ from nbdist.supervisor.supervisor import transfer_status
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import codec
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import evolve
 from nbdist.wire.parcel import Package, reporting
 
 Finish = Callable[[PerRank[Any]], Any]
@@ -97,15 +98,11 @@ class Dispatcher:
         with _showing_progress(console):
             common = Package(encoder.buffers())
         usage = usage_of(encoder, Usage(may_read=set(reads)))
-        runs: Runs = {}
-        for rank in ranks:
-            packages = (common, self._own_arguments(rank, own, usage)) if own else (common,)
-            runs[rank] = (
-                m.Run(
-                    0, passes_local_rank=passes_local_rank, keeps_failure=keeps_failure, solo=solo
-                ),
-                packages,
-            )
+        run = m.Run(0, passes_local_rank=passes_local_rank, keeps_failure=keeps_failure, solo=solo)
+        runs: Runs = {
+            rank: (run, (common, self._own_arguments(rank, own, usage)) if own else (common,))
+            for rank in ranks
+        }
         return self.plan(
             runs, usage, console, given=given, timeout=timeout, now=now, background=background
         )
@@ -157,7 +154,7 @@ class Dispatcher:
         for note in plan.notes:
             console.note(note)
         runs = {
-            r: (replace(run, stamp=plan.stamp, reloading=plan.reloading, watch=plan.watch), p)
+            r: (evolve(run, stamp=plan.stamp, reloading=plan.reloading, watch=plan.watch), p)
             for r, (run, p) in runs.items()
         }
         order = Order(

@@ -8,7 +8,6 @@ import keyword
 import math
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -26,6 +25,7 @@ from nbdist.supervisor.call import Call, Purpose
 from nbdist.values.durations import to_seconds
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
+from nbdist.wire.frozen import evolve
 
 
 class View:
@@ -101,7 +101,7 @@ class View:
             now=self._now,
             background=background,
         )
-        return replace(call, purpose=Purpose(f"{getattr(fn, '__name__', type(fn).__name__)}()"))
+        return evolve(call, purpose=Purpose(f"{getattr(fn, '__name__', type(fn).__name__)}()"))
 
     def map(
         self,

@@ -58,7 +58,7 @@ class Deliver:
 
 @dataclass(frozen=True)
 class Run:
-    """Leads to `Handed`, `Ran` and `Finished`."""
+    """Leads to `Handed` and `Ran`, and to `Finished` if the value follows."""
 
     call: int
     rank: int

@@ -63,10 +63,10 @@ class Holds:
                 self._align(job, job.gathering)
 
     def _is_wanted(self, job: CallState) -> bool:
-        if job.phase is not Phase.RUNNING or not job.working or job.is_failing:
+        looks = [call for call in self._state.queue if call.order.now and not call.stops]
+        if not (looks or job.paused or job.lands_by is not None):
             return False
-        looks = any(call.order.now and not call.stops for call in self._state.queue)
-        return looks or job.paused or job.lands_by is not None
+        return job.phase is Phase.RUNNING and bool(job.working) and not job.is_failing
 
     def _ask(self, job: CallState) -> None:
         request = m.Hold(job.order.stamp, 0)

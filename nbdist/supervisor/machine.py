@@ -253,9 +253,9 @@ class Machine:
     def _record(self, call: CallState, rank: int, done: m.Done) -> None:
         state = self.state
         call.results[rank], state.ranks[rank].traffic = done, done.traffic
-        if done.value is not None and call.stops:
+        if done.value_follows and call.stops:
             state.do(do.CancelTransfer(call.id, rank))
-        elif done.value is not None:
+        elif done.value_follows:
             call.moving.add(rank)
         if done.failure and not state.sees_whole_group and call.stopping_since is None:
             call.stopping_since = state.now  # The others may be waiting for it.

@@ -6,7 +6,7 @@ import enum
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbdist.supervisor import actions as do
@@ -138,7 +138,7 @@ class CallState:
         failed = any(done.failure for done in self.results.values())
         return bool(failed or self.deaths or self.error or self.stopping_since is not None)
 
-    def outcome(self) -> do.Outcome:
+    def outcome(self, way_back: str = "") -> do.Outcome:
         return do.Outcome(
             self.order,
             self.ranks,
@@ -152,6 +152,7 @@ class CallState:
             self.timed_out,
             frozenset(self.killed),
             frozenset(self.working),
+            way_back,
         )
 
 
@@ -282,5 +283,5 @@ class State:
 
     def release(self, call: CallState) -> None:
         if not call.released:
-            self.do(do.Release(replace(call.outcome(), way_back=self.way_back)))
+            self.do(do.Release(call.outcome(self.way_back)))
             call.released = True

@@ -30,10 +30,12 @@ from nbdist.supervisor.interface import Standing
 from nbdist.supervisor.machine import Machine
 from nbdist.supervisor.switchboard import Switchboard
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import evolve
 from nbdist.wire.parcel import Package, Parcel
 
 _SHOW_TRANSFER_SECONDS = 1.0
 _STOP_SECONDS = 10
+_TICK_SECONDS = 0.005  # The machine's clock may be this far behind.
 
 
 def transfer_status(moved: int, total: int) -> str | None:
@@ -120,8 +122,9 @@ class Supervisor:
     def _feed(self, event: on.Event) -> None:
         """An event that an action causes waits until the actions before it are done."""
         events, is_nested = self._events, bool(self._events)
-        if not isinstance(event, on.Tick):
-            events.append(on.Tick(time.monotonic()))
+        now = time.monotonic()
+        if now > self.machine.state.now + _TICK_SECONDS and not isinstance(event, on.Tick):
+            events.append(on.Tick(now))
         events.append(event)
         while events and not is_nested:
             health = self.machine.state.health
@@ -266,13 +269,15 @@ class Supervisor:
         parcels = await self._hand(call, courier, rank, packages)
         lends = self._cluster.hosts[self._cluster.members[rank].host].lends
         is_look = self._open[call.order.id].is_look
-        request = replace(request, parcels=parcels, lends=lends, is_look=is_look)
+        request = evolve(request, parcels=parcels, lends=lends, is_look=is_look)
         answer = self._cluster.ask(rank, request)
         self._feed(on.Handed(call.order.id, rank))
         done = await answer
         call.on_done(rank, done)
+        if done.value is not None and not done.value_follows:
+            call.values[rank] = done.value.keep()
         self._feed(on.Ran(call.order.id, rank, done))
-        if done.value is not None:
+        if done.value is not None and done.value_follows:
             call.values[rank] = await courier.receive(rank, done.value)
             self._feed(on.Finished(call.order.id, rank))
 

@@ -70,6 +70,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(value)
         if resident := residents.reduce(value):
             return resident
+        if kind is FunctionType:
+            return definitions.reduce_decorated(value) or super().reducer_override(value)
         if issubclass(kind, ModuleType):
             self.homes.add(value.__name__)
         elif kind is PerRank:

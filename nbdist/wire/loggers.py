@@ -12,6 +12,7 @@ import functools
 import logging
 import os
 import pickle
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ import cloudpickle
 
 from nbdist.wire import residents, scopes
 
-_OWN = {"IPKernelApp", "Comm", "nbdist"}
+# These are libraries' too, though no package has their names.
+_OTHERS = re.compile(r"IPKernelApp|Comm|nbdist|LoggingTensor|strobelight_.*|c10d-.*")
 
 
 class Outlet(NamedTuple):
@@ -41,7 +43,7 @@ class Setup(NamedTuple):
 
 def read() -> dict[str, Setup]:
     """By name. The root's is "", and its level is a switch of its own."""
-    found = {"": Setup(outlets=_outlets(logging.root))}
+    found = {"": Setup(outlets=_outlets(logging.root))} if logging.root.handlers else {}
     known = logging.root.manager.loggerDict
     for name in _users_names(len(known), len(sys.modules)):
         logger = known.get(name)
@@ -60,7 +62,7 @@ def _users_names(loggers: int, modules: int) -> list[str]:
 
 def _is_a_librarys(package: str) -> bool:
     is_module = package in sys.modules and package != "__main__"
-    return package in _OWN or (is_module and not scopes.is_users_module(package))
+    return bool(_OTHERS.fullmatch(package)) or (is_module and not scopes.is_users_module(package))
 
 
 def _outlets(logger: logging.Logger) -> tuple[Outlet, ...]:

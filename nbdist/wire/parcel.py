@@ -56,18 +56,19 @@ class Label:
 class Parcel:
     labels: tuple[Label, ...]
     spans: tuple[tuple[Span, ...], ...]  # For each buffer, its stripes.
+    small: bytes = b""  # In place of both, if there is one small buffer. Most have no more.
 
     @property
     def size(self) -> int:
-        return sum(label.size for label in self.labels)
+        return len(self.small) or sum(label.size for label in self.labels)
 
     @property
     def is_inline(self) -> bool:
-        return all(label.data is not None for label in self.labels)
+        return not self.labels or all(label.data is not None for label in self.labels)
 
     def open(self, assembled: dict[str, Segment] | None = None) -> list[Buffer]:
         """The buffers, writable and private. `assembled` has the segments that came in pieces."""
-        return self.keep(assembled).open()
+        return [bytearray(self.small)] if self.small else self.keep(assembled).open()
 
     def keep(self, assembled: dict[str, Segment] | None = None) -> Package:
         """The same bytes, which then outlive their sender. Shared memory is not copied."""
@@ -170,9 +171,9 @@ class Package:
 
     def __init__(self, buffers: Sequence[memoryview], *, lend: bool = False) -> None:
         """With `lend`, large buffers are not copied, and must not change while it lives."""
-        if len(buffers) == 1 and (size := len(buffers[0])) <= _INLINE_BYTES:  # As most are.
-            self.segments = [Segment(size, data=bytes(buffers[0]))]
-            self.parcel = Parcel((self.segments[0].label,), (((0, 0, size),),))
+        self.segments: list[Segment] = []
+        if len(buffers) == 1 and 0 < len(buffers[0]) <= _INLINE_BYTES:
+            self.parcel = Parcel((), (), bytes(buffers[0]))
             return
         lent = {i: b for i, b in enumerate(buffers) if lend and len(b) >= MAPPED_BYTES}
         buffers = [buffer for index, buffer in enumerate(buffers) if index not in lent]
@@ -214,6 +215,8 @@ class Package:
 
     def open(self) -> list[Buffer]:
         """For its one reader, who may be given its own memory."""
+        if self.parcel.small:
+            return self.parcel.open()
         segments, spans = self.segments, self.parcel.spans
         return [_join([(segments[i], *rest) for i, *rest in stripes]) for stripes in spans]
 

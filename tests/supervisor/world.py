@@ -16,7 +16,7 @@ from nbdist.supervisor import report
 from nbdist.supervisor.machine import Machine
 from nbdist.supervisor.state import fresh_traffic
 from nbdist.wire import messages as m
-from nbdist.wire.parcel import Parcel
+from nbdist.wire.parcel import Label, Parcel
 from nbdist.wire.traffic import Snapshot, Traffic
 
 # What a rank's code can do. "native" does not hear an interrupt, and "stray" leaves a collective.
@@ -356,7 +356,7 @@ class World:
             process.posted.append(task.call)
         match task.program:
             case "return":
-                return ends(on.Finished(task.call, rank), value=Parcel((), ()))
+                return ends(on.Finished(task.call, rank), value=Parcel((Label("", 1),), ()))
             case "raise" | "ruin":
                 process.ruined |= task.program == "ruin"
                 return ends(message=f"mistake {rank}", ruined=task.program == "ruin")

@@ -63,7 +63,8 @@ def lanes(group: Group) -> dict[str, Any]:
 
     Where gloo stands beside NCCL, each pairs only its own operations, so gloo gets a name too.
     """
-    name, own = group.group_name, backends(group)
+    name, config = group.group_name, internals._world.pg_backend_config.get(group, "nccl")
+    own = backends(group) if "nccl" in config else {}  # This is asked after every call.
     if own.keys() == {"nccl", "gloo"}:
         return {name: own["nccl"], name + _CPU_LANE: own["gloo"]}
     return {name: group}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import ctypes
 import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -21,6 +22,7 @@ from nbdist.wire.twins import Entry, Table, reach
 
 _KEYS = 1024  # A larger dict or list is not compared key by key, and a glance sees only its ends.
 _SAMPLES, _SAMPLED_ARRAYS = 512, 32
+_WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
 _CONTAINERS: tuple[type[Any], ...] = (dict, list, set, deque)
 SEARCH = 50_000  # How many objects to look through for a model.
 
@@ -222,18 +224,24 @@ def _sample(array: Any) -> Any:
     with contextlib.suppress(Exception):  # Not every kind of array can be viewed so.
         if type(array) is bytearray:
             return len(array), xxhash.xxh3_64_digest(array[:GLANCE_BYTES])
-        tensor = kinds.is_tensor(array := kinds.local_part(array))
-        if tensor and array.is_cuda:  # Reading it would wait for the device.
-            return None
-        if array.is_contiguous() if tensor else array.flags.forc:
-            flat = array.detach().view(-1) if tensor else array.ravel("K")
+        if (flat := _flat(array := kinds.local_part(array))) is not None:
             if flat.nbytes > GLANCE_BYTES:
                 flat = flat[:: len(flat) // _SAMPLES + 1]
-            if tensor:
-                import torch
-
-                flat = flat.contiguous().view(torch.uint8).numpy()
             return tuple(array.shape), xxhash.xxh3_64_digest(flat.tobytes())
+    return None
+
+
+def _flat(array: Any) -> Any:
+    """None for one with gaps, and for a tensor on a GPU, since reading that would wait for it."""
+    if not kinds.is_tensor(array):
+        return array.ravel("K") if array.flags.forc else None
+    storage, size = array.untyped_storage(), array.nbytes
+    start = array.data_ptr() - storage.data_ptr()
+    # FSDP frees the storage of a tensor that keeps its shape.
+    if array.is_cpu and array.is_contiguous() and 0 < size <= storage.nbytes() - start:
+        # torch's own views would cost more than the hash.
+        data = memoryview((ctypes.c_ubyte * size).from_address(array.data_ptr())).cast("B")
+        return data.cast(_WORDS.get(array.element_size(), "Q"))
     return None
 
 

@@ -18,6 +18,7 @@ from nbdist.values import kinds
 from nbdist.wire import identity, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.codec import Namespace
+from nbdist.wire.frozen import evolve
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Fetched, Inside, NamesReport, Offer, Watch
 from nbdist.wire.outline import digest_of, inert_digest
@@ -119,7 +120,7 @@ class RankNames:
     def begin(self, request: m.Run) -> list[str]:
         """Returns notes on what the call is about to read."""
         if not request.is_look:
-            self._job = replace(request, parcels=())
+            self._job = evolve(request, parcels=())
             self._next_search *= not self._owes_search
             self._owes_search = False
         return self.disputes.notes(request.watch)

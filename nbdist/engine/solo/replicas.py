@@ -28,9 +28,14 @@ STILL_ALONE = (
 _made_alone: WeakSet[DDP] = WeakSet()
 
 
+def watched(note: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    """Around an ordinary call."""
+    return _watched(note) if _made_alone else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def watched(note: Callable[[str], None]) -> Iterator[None]:
-    """Around an ordinary call. A training pass sets this flag to True, so a 1 shows if one ran."""
+def _watched(note: Callable[[str], None]) -> Iterator[None]:
+    """A training pass sets this flag to True, so a 1 shows if one ran."""
     for model in _made_alone:
         model.require_forward_param_sync = cast(bool, int(model.require_forward_param_sync))
     yield

@@ -50,6 +50,11 @@ class Done:
     after_destroy: bool = False  # A script believes that it has ended the process group.
     operations: tuple[Operation, ...] = ()  # Its last collectives, on NCCL only.
 
+    @property
+    def value_follows(self) -> bool:
+        """It is too large to be in this message."""
+        return self.value is not None and not self.value.is_inline
+
 
 @dataclass(frozen=True)
 class Receipt:

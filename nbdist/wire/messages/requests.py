@@ -40,7 +40,7 @@ class Reloading(NamedTuple):
     files: frozenset[tuple[str, int]] = frozenset()  # Modules, each with its file's time.
 
 
-_NO_RELOADING = Reloading()
+_NO_RELOADING, _NO_WATCH = Reloading(), Watch()
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Run(Request[Done]):
     solo: bool = False  # In a world of one.
     reloading: Reloading = _NO_RELOADING
     keeps_failure: bool = False  # For the debugger, which needs the last failure's frames.
-    watch: Watch = field(default_factory=Watch)
+    watch: Watch = _NO_WATCH
     is_look: bool = False  # It runs while a job is held.
 
 
