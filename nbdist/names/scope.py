@@ -95,8 +95,8 @@ class Scope:
 
     def _guesses(self) -> set[str]:
         """Names that the call may read, though its code does not have them as variables."""
-        if not self.names and not self.words:
-            return set()
+        if not self.names and not self.words:  # It may still be a function of the user's module.
+            return self.modules.reached(self.homes, self.words)
         sent = {name for account in self.accounts.values() for name in account.settled}
         found = {word[1:] for word in self.words if word[0] == "@"}  # As in df.query("x > @low").
         if scopes.reads_any_name(self.names, self.words):

@@ -74,3 +74,23 @@ def test_replacing_what_the_ranks_put_in_a_modules_list_is_told(kernel):
     kernel.run("%%prun\ntally.add(1); mine = tally.LOG")
     kernel.run("tally.add(2)")
     assert "both sides changed `tally.LOG`" in kernel.run("%%prun\nmine;").stderr
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "list(pool.run(rates.rate))",
+        "list(pool.map(rates.rate, range(2)))",
+        "list(pool.run(functools.partial(rates.rate)))",
+        "list(pool.run(rates.Schedule().rate))",
+        "pool.map_combine(rates.rate, list, number_of_batches=2)",
+    ],
+)
+def test_a_modules_function_that_is_given_directly_gets_the_modules_settings(kernel, call):
+    (kernel.folder / "rates.py").write_text(
+        "LR = 0\ndef rate(*_): return LR\nclass Schedule:\n    def rate(self, _): return LR"
+    )
+    kernel.run("import functools, rates")
+    for lr in (len(call), 0):
+        kernel.run(f"rates.LR = {lr}")
+        assert kernel.eval(call) == [lr, lr]
