@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from nbdist.engine import stack
 from nbdist.wire.messages import Holdings
 
 
@@ -75,6 +76,8 @@ class Cache:
 
 def free_cache(device: torch.device) -> None:
     """Waits for the GPU."""
+    with stack.probing:  # A later probe cannot find the frames that have ended.
+        pass
     gc.collect()
     if device.type == "cuda":
         with torch.cuda.device(device):

@@ -191,10 +191,12 @@ class Rank:
         match request:
             case m.Probe():
                 self._metrics.send_arrived()
-                return self._snapshot()
+                with stack.probing:
+                    return self._snapshot()
             case m.Locate():
                 self._metrics.send_arrived()
-                return stack.visible(stack.main_thread_frames())
+                with stack.probing:
+                    return stack.visible(stack.main_thread_frames())
             case m.Pulse():
                 return None
             case m.Interrupt(stamp):

@@ -28,6 +28,8 @@ _WAITING_CALL = re.compile(r"\.(wait|result|synchronize)\(")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _SNAPSHOTS = (snapshot.__code__, rollback.__code__)
 _THREAD_WAITS = (threading.Thread.join.__code__, Future.result.__code__)
+# Held during a probe, whose frames keep their variables alive though their code has ended.
+probing = threading.Lock()
 
 
 def main_thread_frames() -> list[FrameType]:
