@@ -6,7 +6,6 @@ from nbdist.engine.mapping import BATCH_BYTES
 
 BATCH_SECONDS = 0.02  # Long beside a round trip, short beside anyone's patience.
 _MAX_ITEMS = 1024
-_GROWTH = 32
 _WINDOW_BYTES = 128 << 20
 _WINDOW_PER_RANK = 64  # How far the others may run ahead of one slow batch.
 
@@ -21,8 +20,7 @@ class Pace:
         """From a batch that has run. `size` counts its bytes in both directions."""
         by_time = items * BATCH_SECONDS / max(seconds, 1e-9)
         by_size = items * BATCH_BYTES / size
-        ceiling = min(_MAX_ITEMS, max(items * _GROWTH, self.batch_size))
-        self.batch_size = max(1, int(min(by_time, by_size, ceiling)))
+        self.batch_size = max(1, int(min(by_time, by_size, _MAX_ITEMS)))
         self._batch_bytes = size * self.batch_size // items
 
     def has_room(self, unfinished: int, unread: int) -> bool:

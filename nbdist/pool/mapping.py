@@ -6,7 +6,9 @@ All of it runs in the reader's thread, so a map that nobody reads starts nothing
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
+import sys
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -27,6 +29,7 @@ from nbdist.supervisor.events import Cause
 from nbdist.supervisor.machine import Dropped
 from nbdist.wire import codec
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import evolve
 from nbdist.wire.parcel import Package
 from nbdist.wire.snapshot import IMMUTABLE, snapshot
 
@@ -207,29 +210,37 @@ class Map:
         if self._source is None:
             return False
         items: list[Item] = []
-        size, deadline = self._pace.batch_size, time.monotonic() + BATCH_SECONDS
+        room, deadline = mapping.BATCH_BYTES, time.monotonic() + BATCH_SECONDS
         last = []
         try:
-            while len(items) < size and (not items or time.monotonic() < deadline):
-                item, item_bytes = next(self._source), 0
-                if not _PLAIN.issuperset(map(type, item)):
-                    item, item_bytes = self._as_it_is_now(item, self._taken + len(items))
-                if item_bytes >= mapping.BATCH_BYTES:
+            for _ in range(self._pace.batch_size):
+                item = next(self._source)
+                if not IMMUTABLE.issuperset(map(type, item)):
                     index = self._taken + len(items)
-                    last = [_Batch(index, [()], package=self._pack(index, [item]))]
-                    break
+                    item, size = self._as_it_is_now(item, index)
+                    if size >= mapping.BATCH_BYTES:
+                        last = [_Batch(index, [()], package=self._pack(index, [item]))]
+                        break
+                    room -= size
                 items.append(item)
+                if room <= 0 or time.monotonic() > deadline:
+                    break
         except StopIteration:
             self._source = None
         except Exception as error:  # As from the built-in map, it comes after the earlier results.
             self._source, last = None, [_Batch(self._taken + len(items), [], error=error)]
-        taken = [_Batch(self._taken, items), *last] if items else last
+        # The last items are dealt out, since the first may have been far quicker than they are.
+        share = max(1, math.ceil(len(items) / (len(self._ranks) if self._source is None else 1)))
+        starts = range(0, len(items), share)
+        taken = [*(_Batch(self._taken + at, items[at : at + share]) for at in starts), *last]
         self._batches += taken
         self._taken += (count := sum(len(batch.items) for batch in taken))
         return bool(count)
 
     def _as_it_is_now(self, item: Item, index: int) -> tuple[Item, int]:
         """The input may change one object for each item, and the items of a batch may share one."""
+        if _PLAIN.issuperset(map(type, item)):
+            return item, sum(map(sys.getsizeof, item))
         named = {f"item {index}": item[0] if len(item) == 1 else item}
         return snapshot(item, lambda: self._encode(item, named), mapping.BATCH_BYTES)
 
@@ -257,8 +268,8 @@ class Map:
         call = self._dispatcher.plan(
             runs, Usage(), self._console, timeout=self._timeout, unchanged=True
         )
-        order = replace(call.order, ranks=self._ranks, deaths=self._deaths)
-        batch.call = replace(call, order=order, inbox=self._inbox)
+        order = evolve(call.order, ranks=self._ranks, deaths=self._deaths)
+        batch.call = evolve(call, order=order, inbox=self._inbox)
         batch.sent_bytes = package.parcel.size
         self._dispatcher.start(batch.call)
 

@@ -43,6 +43,16 @@ def test_other_ranks_run_ahead_of_a_slow_item(pool, meet):
     assert {rank for _, rank in results[1:]} == {1 - results[0][1]}
 
 
+def test_slow_items_after_quick_ones_are_shared_out(pool, meet):
+    def work(index):
+        if index in (3, 40):  # Neither can end unless another rank has the other.
+            meet(index == 3)
+        return nbdist.get_rank()
+
+    ranks = list(pool.map(work, range(41)))
+    assert ranks[3] != ranks[40]
+
+
 def test_tiny_items_share_calls_and_the_function_is_sent_once(pool):
     class Counter:
         calls = 0
@@ -202,6 +212,34 @@ def test_a_trial_that_ran_out_of_memory_lets_go_of_it(pool):
         raise torch.cuda.OutOfMemoryError
 
     assert list(pool.options(ranks=0).map(trial, range(8), errors="return"))[1::2] == [True] * 4
+
+
+def test_it_does_so_though_a_probe_is_looking_at_it(pool):
+    def trial(index, held=[]):  # noqa: B006
+        from nbdist.engine import holdings, stack
+
+        if index:
+            return held[0]() is None
+        model = torch.nn.Linear(1, 1)
+        model.cycle = [model]
+        held.append(weakref.ref(model))
+        seen, freeing = threading.Event(), threading.Event()
+
+        def once(module, name, first):
+            def replacement(argument):
+                setattr(module, name, original)
+                first()
+                return original(argument)
+
+            original = getattr(module, name)
+            setattr(module, name, replacement)
+
+        once(holdings, "free_cache", freeing.set)
+        once(stack, "visible", lambda: (seen.set(), freeing.wait()))
+        seen.wait()
+        raise torch.cuda.OutOfMemoryError
+
+    assert list(pool.options(ranks=0).map(trial, range(2), errors="return"))[1] is True
 
 
 @pytest.mark.parametrize("retries", [0, 1])
