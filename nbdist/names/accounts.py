@@ -71,6 +71,8 @@ class Account:
     arrays: dict[str, int] = field(default_factory=dict)  # Its number, if that was one object.
     inert: dict[str, bytes] = field(default_factory=dict)
     seen: dict[int, int] = field(default_factory=dict)  # The stamp of the last offer, by key.
+    outdated: set[str] = field(default_factory=set)  # Edited since it assigned them, then rebound.
+    in_modules: set[str] = field(default_factory=set)  # It set these, and the notebook has not.
     imports: set[str] = field(default_factory=set)
     untold: list[Fetched] = field(default_factory=list)  # Each delivery has them, until a receipt.
 
@@ -132,6 +134,7 @@ class Account:
                 self.arrays[offer.name] = offer.numbers[0] if len(offer.numbers) == 1 else 0
                 self.assigned.pop(offer.name, None)
                 self.inert.pop(offer.name, None)
+                self.outdated.discard(offer.name)
                 known = self.parted.keys() & offer.numbers if self.parted else ()
                 self._reconcile(
                     n for n in known if offer.forced or self.parted[n].name == offer.name
@@ -143,6 +146,7 @@ class Account:
         self._reconcile(number for number, _ in fetched.parts.values())
         self.seen[fetched.key] = fetched.stamp
         self.taken[fetched.name] = fetched.key
+        self.outdated.discard(fetched.name)
         self.since |= Link(frozenset([group]))
         self.untold.append(fetched)
 
@@ -152,6 +156,7 @@ class Account:
             self.pending = {later: its for later, its in self.pending.items() if later > stamp}
         self._forget(report.dropped, stamp)
         self.changed |= report.changed
+        self.outdated -= report.assigned
         for name in report.assigned:
             self.assigned[name] = self.settled[name] = max(stamp, self.settled.get(name, 0))
             self.inert.pop(name, None)

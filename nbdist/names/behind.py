@@ -16,6 +16,10 @@ from nbdist.wire.twins import base_of, reach
 
 _NEAR = 300  # So many objects of a value that was never sent are looked at.
 _WAY = "%nbdist fetch {name}, or pool.fetch({name!r}), brings it here"
+_IN_MODULE = (
+    "the ranks have since changed theirs. A `%%prun --out NAME` cell that ends with `{name}` "
+    "brings it here"
+)
 _SEPARATE = (
     "`{name}` shares memory with {other} in the notebook, but the ranks have two copies, and "
     "changed only that one. Make `{name}` again on the ranks, or from a copy in the notebook"
@@ -32,14 +36,34 @@ _EDITED_SINCE = (
 
 def why_behind(ledger: Ledger, name: str, jobs: Collection[int], *, was_rebound: bool) -> str:
     """The end of a note, or "". `jobs` has the stamps of the calls that have not ended."""
+    if ":" in name:
+        return _IN_MODULE.format(name=scopes.shown(name)) * _is_set_on_ranks(ledger, name)
     is_known = was_rebound or ledger.observer.current(name)
     if is_known and (done := done_since(ledger, name)):
         return f"the ranks have since {done} theirs. {_WAY.format(name=name)}"
     if is_known and _is_in_a_job(ledger, name, jobs):
         return f"a job is working on the ranks' own. {_WAY.format(name=name)}"
+    if home := _imported_from(ledger, name):
+        return _IN_MODULE.format(name=scopes.shown(home))
     if other := _changed_part(ledger, name, is_known=bool(is_known)):
         return f"the ranks have since changed it through `{other}`. {_WAY.format(name=other)}"
     return ""
+
+
+def _is_set_on_ranks(ledger: Ledger, name: str) -> bool:
+    """For a module's variable."""
+    if ledger.modules.is_set(name):
+        return bool(ledger.observer.current(name) and done_since(ledger, name))
+    return any(name in account.in_modules for account in ledger.accounts)
+
+
+def _imported_from(ledger: Ledger, name: str) -> str:
+    """The module's variable that the ranks changed, after `from train import HISTORY`."""
+    changed = (home for account in ledger.accounts for home in account.in_modules)
+    value = ledger.observer.value(name)
+    homes = (home for home in changed if ledger.observer.value(home) is value)
+    is_mutable = inert_digest(value) is None
+    return next((home for home in homes if is_mutable and not ledger.modules.is_set(home)), "")
 
 
 def done_since(ledger: Ledger, name: str) -> str:

@@ -103,8 +103,18 @@ class _Reading(Resolver):
         return any(inspect.isgeneratorfunction(found.value) for found in self._resolve(call.func))
 
     def _read(self, name: str) -> None:
-        if self._is_global(name) and not self._prefix:
-            self._effects.on_read(name, self._to_come[name] > 0)
+        if self._is_global(name):
+            self._effects.on_read(self._prefix + name, self._to_come[name] > 0)
+            self._read_inside(self._namespace.get(name), _DEPTH)
+
+    def _read_inside(self, owner: Any, depth: int) -> None:
+        """The variables of a module, or of a class in one, as in `settings.LR`."""
+        if depth and issubclass(type(owner), (ModuleType, type)):
+            for attribute in self._program.attributes & vars(owner).keys():
+                home = home_of(owner, attribute)
+                if scopes.is_users_module(home.partition(":")[0]):
+                    self._effects.on_read(home, False)
+                    self._read_inside(vars(owner)[attribute], depth - 1)
 
     def _augment(self, name: str, statement: ast.AugAssign, sure: bool) -> None:
         """It assigns a number, and changes a dict or an array in place."""

@@ -75,6 +75,7 @@ class Ledger:
             watch = evolve(self._map.watch, reads=frozenset(), is_batch=True)
             return Plan(self.clock, link=self._map.link, watch=watch)
         plan = Plan(self.clock)
+        self._see_last_edits()
         accounts = {rank: self.accounts[rank] for rank in ranks}
         copies = self._copies(given or {})
         forced = {*push, *(given or ())} - copies.keys()
@@ -112,6 +113,29 @@ class Ledger:
         if usage.on_any_rank:
             self._map = Plan(plan.stamp, link=plan.link, watch=plan.watch)
         return plan
+
+    def sweep(self) -> None:
+        """After the notebook's code has run."""
+        self._see_last_edits()
+        self.observer.sweep()
+
+    def _see_last_edits(self) -> None:
+        """To the old value of a name that has been bound anew, before that value is forgotten."""
+        observer = self.observer
+        for rank, account in enumerate(self.accounts):
+            for name in account.assigned.keys() & observer.bindings if account.held else ():
+                look, assigned = look_for(observer.bindings[name], rank), account.assigned[name]
+                if not look or observer.current(name) or name in account.outdated:
+                    continue
+                if look.group.kept:  # A large one is not hashed for this.
+                    observer.stamp, observer.epoch = observer.stamp + 1, observer.epoch + 1
+                    observer.refresh(look.group)
+                since = max(assigned, account.seen.get(look.key, 0))
+                nodes = look.group.nodes
+                if any(
+                    n.born <= assigned <= since < n.version for n in nodes if n.number in look.own
+                ):
+                    account.outdated.add(name)
 
     def is_notebooks(self, name: str) -> bool:
         value = self.observer.value(name)
@@ -152,8 +176,15 @@ class Ledger:
         plan.observed = frozenset(written | scope.bindings.keys())
         plan.link = scope.link()
         numbers = frozenset(node.number for group in scope.groups for node in group.nodes[:2000])
+        outdated = scope.outdated()
         plan.watch = Watch(
-            reads, frozenset(scope.names), frozenset(usage.holders), numbers, scope.outdated()
+            reads,
+            frozenset(scope.names),
+            frozenset(usage.holders),
+            numbers,
+            outdated,
+            outdated & scope.writes,
+            frozenset(scope.in_modules - scope.names),
         )
         looks = (look_for(scope.bindings.get(name), EVERY_RANK) for name in usage.stored_into)
         plan.stored_into = frozenset(
@@ -230,6 +261,7 @@ class Ledger:
 
     def ran(self, account: Account, plan: Plan, report: NamesReport, *, failed: bool) -> None:
         account.ran(plan.stamp, plan.link, report, self.observer)
+        account.in_modules = (account.in_modules - plan.watch.in_modules) | report.in_modules
         account.used.update(dict.fromkeys(plan.watch.reads, plan.stamp))
         account.changed |= set() if failed else plan.stored_into
         for name in report.assigned - plan.observed:

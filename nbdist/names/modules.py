@@ -41,14 +41,20 @@ class ModuleSettings:
     def was_reloaded(self, module: str) -> None:
         self.reloaded |= {(module, scopes.modification_time(module))}
 
-    def reached(self, homes: set[str], words: set[str]) -> set[str]:
-        """Those that code can read which has these modules, classes and functions, and words."""
+    def is_set(self, name: str) -> bool:
+        """As far as is known without looking."""
+        return name in self._set
+
+    def set_among(self, variables: set[str], homes: set[str], words: set[str]) -> set[str]:
+        """With those in libraries and classes that code with these homes and words can read."""
+        if not (variables or self._set):
+            return set()
         # Nothing need spell a class's attribute, such as `forward`, to use it.
         found = {n for n in self._set if "." in (path := n.partition(":")[2]) or path in words}
         libraries = {home.partition(":")[0].partition(".")[0] for home in homes}
         found |= {n for n in self._set if not scopes.is_users_module(n.partition(":")[0])}
         found = {n for n in found if n.partition(":")[0].partition(".")[0] in libraries}
-        return found | set(filter(self._is_set, self._variables(homes, set(words))))
+        return found | set(filter(self._turns_out_set, variables))
 
     def first(self, name: str) -> bytes | None:
         return self._first.get(name)
@@ -56,10 +62,13 @@ class ModuleSettings:
     def held(self) -> set[str]:
         """Those that a rank's own value may hold, as after `options = settings.OPTIONS` there."""
         mutable = (name for name in self._first if type(self._observer.value(name)) not in ATOMS)
-        return set(filter(self._is_set, mutable))
+        return set(filter(self._turns_out_set, mutable))
 
-    def _variables(self, homes: set[str], words: set[str]) -> set[str]:
-        """It goes from function to function through the user's modules, by the names in each."""
+    def variables(self, homes: set[str], words: set[str]) -> set[str]:
+        """Those that code can read which has these modules, classes and functions, and words.
+
+        It goes from function to function through the user's modules, by the names in each.
+        """
         tables: dict[str, Any] = {}  # Modules and classes, by the prefix of their names.
         seen: set[str] = set()
         variables: set[str] = set()
@@ -91,7 +100,7 @@ class ModuleSettings:
                     variables.add(name)
         return variables
 
-    def _is_set(self, name: str) -> bool:
+    def _turns_out_set(self, name: str) -> bool:
         observer = self._observer
         if name in self._set or self._checked.get(name) == observer.epoch:
             return name in self._set

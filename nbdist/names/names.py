@@ -23,7 +23,7 @@ from nbdist.names.ledger import Ledger, Plan
 from nbdist.names.reads import Usage
 from nbdist.names.threads import users_code_may_run
 from nbdist.names.trail import Trail
-from nbdist.wire import codec, definitions, residents
+from nbdist.wire import codec, definitions, residents, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.fetching import Answer, Variable
 from nbdist.wire.offers import Introduction, Watch
@@ -147,7 +147,9 @@ class Names:
         if self._shell and name not in self._behind:
             why = behind.why_behind(self._ledger, name, set(self.jobs), was_rebound=was_rebound)
             if why:
-                self._behind[name] = f"this cell read the notebook's `{name}`, but {why}"
+                self._behind[name] = (
+                    f"this cell read the notebook's `{scopes.shown(name)}`, but {why}"
+                )
 
     def _take_behind(self) -> list[str]:
         notes = list(filter(None, self._behind.values()))
@@ -242,7 +244,7 @@ class Names:
                 source = getattr(info, "transformed_cell", None)  # New in IPython 9.
                 source = source or transformer.transform_cell(info.raw_cell)
                 self._trail.cell_ended(source, getattr(result.error_in_exec, "__traceback__", None))
-                self._ledger.observer.sweep()
+                self._ledger.sweep()
             self._cell_runs_here = True
             for note in self._take_behind():
                 print(f"nbdist: {note}", file=sys.stderr)

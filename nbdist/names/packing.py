@@ -121,6 +121,7 @@ class Packer:
             lenders=lenders,
             from_out=name in self._from_out,
             is_scattered=name in self._observer.scattered,
+            was_edited=name in account.outdated,
             first=self._scope.modules.first(name),
         )
 

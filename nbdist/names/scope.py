@@ -35,6 +35,7 @@ class Scope:
     writes: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
     homes: set[str] = field(default_factory=set)
+    in_modules: set[str] = field(default_factory=set)  # Their variables, whoever has set them.
     _todo: list[tuple[str, bool]] = field(default_factory=list)
     _assigned_first: frozenset[str] = frozenset()
 
@@ -96,7 +97,7 @@ class Scope:
     def _guesses(self) -> set[str]:
         """Names that the call may read, though its code does not have them as variables."""
         if not self.names and not self.words:  # It may still be a function of the user's module.
-            return self.modules.reached(self.homes, self.words)
+            return self._set_in_modules()
         sent = {name for account in self.accounts.values() for name in account.settled}
         found = {word[1:] for word in self.words if word[0] == "@"}  # As in df.query("x > @low").
         if scopes.reads_any_name(self.names, self.words):
@@ -107,14 +108,21 @@ class Scope:
             found |= {n for n in sent if n in self.words or kinds.has_state(self.observer.value(n))}
         if any(not self.names.isdisjoint(account.held) for account in self.accounts.values()):
             found |= self.modules.held()
-        return (found | self.modules.reached(self.homes, self.words)) - self.names
+        return (found | self._set_in_modules()) - self.names
+
+    def _set_in_modules(self) -> set[str]:
+        self.in_modules = self.modules.variables(self.homes, set(self.words))
+        return self.modules.set_among(self.in_modules, self.homes, self.words)
 
     def outdated(self) -> frozenset[str]:
         """In one kernel, editing these would edit the ranks' own, which other values may hold."""
         found = set()
         for rank, account in self.accounts.items():
-            can_hold = not self.names.isdisjoint(account.held)
-            for name in (account.assigned.keys() - self.names) if can_hold else ():
+            names = account.assigned.keys() - self.names if account.held else set()
+            if self.names.isdisjoint(account.held):  # It reads no holder, but may leave one behind.
+                names &= self.writes
+            found |= names & account.outdated
+            for name in names:
                 look = look_for(self.observer.current(name), rank)
                 was_written = look and look.root and look.root.version > look.group.stamp
                 if look and (look.group.kept or was_written):  # A large one is not hashed in vain.

@@ -62,6 +62,7 @@ class Program:
         default_factory=list
     )  # With the loop it leaves.
     locals: frozenset[str] = frozenset()
+    attributes: set[str] = field(default_factory=set)  # Those that it reads, of whatever object.
     timed: Program | None = None  # What the cell gives to %time or %%time.
 
 
@@ -189,6 +190,9 @@ class _Flattener:
                     self._add(target, target)
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
                 self._add(ast.Name(name, ast.Store()), node)
+            case ast.Attribute(owner, attribute):
+                self._program.attributes.add(attribute)
+                self._visit(owner)
             case ast.Lambda():
                 pass
             case ast.Call():

@@ -33,6 +33,7 @@ class Offer:
     from_out: bool = False
     is_scattered: bool = False
     is_lent: bool = False  # It is for one look, and must not reach the job.
+    was_edited: bool = False  # Its last value was, after the rank assigned its own.
     first: bytes | None = None  # Of a module's variable, its fingerprint before any change.
 
 
@@ -58,6 +59,8 @@ class Watch:
     holders: frozenset[str] = frozenset()  # Its code stores into these.
     numbers: frozenset[int] = frozenset()  # Objects that it reaches through the rank's own values.
     outdated: frozenset[str] = frozenset()  # Edited here after the ranks assigned their own.
+    assigns: frozenset[str] = frozenset()  # Those of the outdated that its code may assign.
+    in_modules: frozenset[str] = frozenset()  # Variables that only an import has set here.
     is_batch: bool = False  # One of a map's many.
 
 
@@ -93,3 +96,4 @@ class NamesReport:
     dropped: frozenset[int] = frozenset()
     holders: frozenset[str] = frozenset()  # Their values may now hold what the call reached.
     held: dict[str, Inside | None] | None = None  # Now and then, by name. None is "not known".
+    in_modules: frozenset[str] = frozenset()  # Those of the watch's that it has set or changed.

@@ -188,8 +188,6 @@ class Notebook:
         return Cell(call, plain=f"if rank in {ranks}: {_show(read)}")
 
     def read_here(self):
-        if "import" in self.kind.make:  # What the ranks set in a module stays there.
-            return self.read()
         show = _show(self.fill(self.kind.read))
         return Cell(f"[{show} for rank in range({RANKS})];", plain=show)
 

@@ -94,3 +94,63 @@ def test_a_modules_function_that_is_given_directly_gets_the_modules_settings(ker
     for lr in (len(call), 0):
         kernel.run(f"rates.LR = {lr}")
         assert kernel.eval(call) == [lr, lr]
+
+
+TRAINER = """
+import torch
+BEST, SCALE, HISTORY, TOTAL = 0, 1, {'loss': []}, torch.zeros(2)
+class Count: steps = 0
+def report(): return BEST
+def main(_):
+    global BEST
+    BEST += SCALE; HISTORY['loss'].append(1); TOTAL.add_(1); Count.steps += 1
+"""
+
+
+@pytest.mark.parametrize("how", ["run", "cell"])
+def test_reading_what_the_ranks_changed_in_a_module_is_told(kernel, how):
+    (kernel.folder / f"by_{how}.py").write_text(TRAINER)
+    call = {"run": "pool.run(trainer.main);", "cell": "%%prun\ntrainer.main(0)"}[how]
+    kernel.run(f"import by_{how} as trainer")
+    quietly(kernel, call)
+    quietly(kernel, "trainer.SCALE, trainer.main")
+    reads = {f"trainer.{name}": name for name in ("BEST", "HISTORY", "TOTAL", "Count.steps")}
+    reads |= {"trainer.report()": "BEST", f"from by_{how} import HISTORY\nHISTORY": "HISTORY"}
+    for read, name in reads.items():
+        assert f"ends with `by_{how}.{name}`" in kernel.run(read).stderr
+    quietly(kernel, "trainer.BEST = 5\ntrainer.BEST")
+    quietly(kernel, call)
+    assert f"`by_{how}.BEST`" in kernel.run("trainer.BEST").stderr
+    assert kernel.ranks("trainer.BEST") == [6, 6]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["own.append(3); own = []"],
+        ["own.append(3)", "own = []", "%%prun\nown;"],
+        ["own.append(3)", "del own"],
+        ["own.append(3)", "%%prun\nown = [4]"],
+    ],
+)
+def test_an_edit_that_a_holder_missed_is_told_after_the_name_has_moved_on(kernel, cells):
+    kernel.run("own = [1]")
+    kernel.run("%%prun\nown = [2]; holder = [own]")
+    for cell in cells:
+        kernel.run(cell)
+    for _ in range(2):
+        assert "`holder` holds" in kernel.run("%%prun\nholder;").stderr
+
+
+def test_a_holder_needs_no_note_when_the_name_only_moves_on(kernel):
+    kernel.run("plain = [1]")
+    kernel.run("%%prun\nplain = [2]; keeper = [plain]")
+    kernel.run("plain = [3]")
+    quietly(kernel, "%%prun\nassert keeper == [[2]]")
+    quietly(kernel, "%%prun\nassert (keeper, plain) == ([[2]], [3])")
+
+
+def test_a_setting_that_a_function_changed_deep_in_a_model_is_told(kernel):
+    kernel.run("deep = torch.nn.Sequential(*(torch.nn.Dropout(0) for _ in range(20)))")
+    kernel.run("pool.run(lambda _: setattr(deep[-1], 'p', 0.5))")
+    assert "%nbdist fetch deep" in kernel.run("deep[-1].p").stderr

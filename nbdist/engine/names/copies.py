@@ -17,13 +17,14 @@ from nbdist.wire import objects, scopes
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import GLANCE_BYTES, GLANCE_OBJECTS
-from nbdist.wire.outline import Outliner, digest_of
+from nbdist.wire.outline import Outliner, digest_of, inert_digest
 from nbdist.wire.twins import Entry, Table, reach
 
 _KEYS = 1024  # A larger dict or list is not compared key by key, and a glance sees only its ends.
 _SAMPLES, _SAMPLED_ARRAYS = 512, 32
 _WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
 _CONTAINERS: tuple[type[Any], ...] = (dict, list, set, deque)
+_EMPTY = (digest_of({}), digest_of([]))
 SEARCH = 50_000  # How many objects to look through for a model.
 
 
@@ -132,6 +133,18 @@ class Copies:
         ends = [len(value), *itertools.islice(items, 64), *last]
         return self.digest(ends, Form.ITEMS)
 
+    def glimpse(self, value: Any) -> list[Any]:
+        """For a value with no twins: something that a glance finds changed when it is."""
+        if self.outliner.form(value) in (Form.VALUE, Form.OPAQUE, Form.CODE):
+            return [inert_digest(value) or id(value)]
+        found: list[Any] = [id(value)]
+        for part in reach([value], GLANCE_OBJECTS).values():
+            if (form := self.outliner.form(part)) is Form.ARRAY:
+                found.append((_count(part), _sample(part)))
+            elif form in (Form.ITEMS, Form.KEYED):
+                found.append(self._surface(part))
+        return found
+
     def differs(self, twin: Twin) -> bool:
         """Whether the rank has changed it. This hashes all of it."""
         return (value := twin.get()) is not None and self.digest(value, twin.form) != twin.digest
@@ -145,7 +158,8 @@ class Copies:
         share = max(GLANCE_OBJECTS // max(len(groups), 1), 16)
         for group in groups:
             arrays = list(filter(_is_unchanged, (t for t in group if t.form is array)))
-            others = filter(_is_unchanged, (t for t in group if t.form is not array))
+            full = (t for t in group if t.form is not array and not _is_still_empty(t))
+            others = filter(_is_unchanged, full)
             sampled = arrays[:: len(arrays) // _SAMPLED_ARRAYS + 1]
             new = [twin for twin in arrays if _count(twin.get()) != twin.count]
             new += [twin for twin in sampled if _sample(twin.get()) != twin.sample]
@@ -180,6 +194,11 @@ class Copies:
 
 def _is_unchanged(twin: Twin) -> bool:
     return not twin.is_changed and twin.get() is not None
+
+
+def _is_still_empty(twin: Twin) -> bool:
+    """Most of a model's objects are empty tables of hooks."""
+    return twin.digest in _EMPTY and not twin.get()
 
 
 def has_weights(inside: Iterable[Any]) -> bool:

@@ -264,7 +264,8 @@ class Delivery:
             n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
         }
         mapping.keep_for_open_maps(taken, edited)
-        names.disputes.outdate(self._unmerged, list(self._adopted.values()))
+        displaced = self._unmerged | {o.name for o in self._taken if o.was_edited} & taken
+        names.disputes.outdate(displaced, list(self._adopted.values()))
         added = self._add_twins()
         strays = list(self._strays())
         alive = [merge.twin.get() for merge in self._merges]  # A view may outlive the name.

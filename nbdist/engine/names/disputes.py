@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin
@@ -55,6 +56,7 @@ class Disputes:
         self.twins: dict[Twin, Why] = {}
         self.strays: dict[Twin, str] = {}  # Changed by a name that the rank had assigned.
         self.told: frozenset[str] = frozenset()  # The names that the running call reads.
+        self._outdated: dict[str, list[Any]] = {}  # The parts of those that it may assign.
         self._namespace = namespace
         self._copies = copies
 
@@ -67,13 +69,19 @@ class Disputes:
         """The rank's new value settles a dispute, unless it may be made of the old one."""
         if name not in self.told:
             self.names.pop(name, None)
+        self._fall_behind(self._outdated.get(name, ()), name)
+
+    def call_ended(self) -> None:
+        self.told, self._outdated = frozenset(), {}
 
     def outdate(self, replaced: set[str], adopted: list[Twin]) -> None:
         """Other values may hold parts of these, which the rank made and the notebook's displace."""
         staying = {id(twin.get()) for twin in adopted}
         for name in replaced | {twin.name for twin in adopted}:
-            parts = (part for part in self.own_parts(name) if id(part) not in staying)
-            self.twins.update({self._copies.add_own(part, name): Why.OLD_COPY for part in parts})
+            self._fall_behind((p for p in self.own_parts(name) if id(p) not in staying), name)
+
+    def _fall_behind(self, parts: Iterable[Any], name: str) -> None:
+        self.twins.update({self._copies.add_own(part, name): Why.OLD_COPY for part in parts})
 
     def own_parts(self, name: str) -> list[Any]:
         """The objects in its value that the rank made. A library's may be shared by all."""
@@ -90,6 +98,7 @@ class Disputes:
             return []
         missed = {n for n, why in self.names.items() if why is Why.REPLACED} | watch.outdated
         outdated = {name: set(map(id, self.own_parts(name))) for name in missed}
+        self._outdated = {name: self.own_parts(name) for name in watch.assigns}
         found: dict[str, str] = {}  # One line for each name.
         todo = sorted(watch.reads)
         words: set[str] = set()

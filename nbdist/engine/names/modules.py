@@ -1,13 +1,38 @@
-"""Notices when a user's own module is edited after this rank imported it."""
+"""Notices when a user's own module is edited, and when this rank's code sets its variables."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from nbdist.engine.adapters.patching import after_import
 from nbdist.wire.messages import Reloading
-from nbdist.wire.scopes import is_users_module, modification_time
+from nbdist.wire.scopes import is_users_module, look_up, modification_time
+
+
+class ModuleVariables:
+    """Those that the notebook has not set, and that so have no twin."""
+
+    def __init__(self, glimpse: Callable[[Any], object]) -> None:
+        self._glimpse = glimpse
+        self._first: dict[str, object] = {}
+
+    def watch(self, names: Iterable[str]) -> None:
+        """Before code that can reach them runs. It may be the one to import their modules."""
+        for name in names:
+            if name not in self._first:
+                self._first[name] = None
+                after_import(name.partition(":")[0], functools.partial(self._remember, name))
+
+    def _remember(self, name: str, module: object) -> None:
+        self._first[name] = self._glimpse(look_up(name, {}))
+
+    def changed(self, names: Iterable[str]) -> frozenset[str]:
+        imported = (name for name in names if self._first.get(name) is not None)
+        return frozenset(n for n in imported if self._glimpse(look_up(n, {})) != self._first[n])
 
 
 class UserModules:

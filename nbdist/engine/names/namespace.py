@@ -14,6 +14,7 @@ from nbdist.engine.names.copies import SEARCH, Copies, Twin
 from nbdist.engine.names.disputes import Disputes
 from nbdist.engine.names.fetched import Links
 from nbdist.engine.names.holding import held_by
+from nbdist.engine.names.modules import ModuleVariables
 from nbdist.values import kinds
 from nbdist.wire import identity, scopes
 from nbdist.wire import messages as m
@@ -52,6 +53,7 @@ class RankNames:
         self.copies = Copies(namespace)
         self.disputes = Disputes(namespace, self.copies)
         self.fetched = Links(self.copies)
+        self._variables = ModuleVariables(self.copies.glimpse)
         self.in_a_job = False  # One stands at a step boundary, and the running call is a look.
         self.seen: dict[int, int] = {}  # Offers up to this stamp, by key.
         self._marks = {name: identity.mark(value) for name, value in namespace.items()}
@@ -123,6 +125,7 @@ class RankNames:
             self._job = evolve(request, parcels=())
             self._next_search *= not self._owes_search
             self._owes_search = False
+        self._variables.watch(request.watch.in_modules)
         return self.disputes.notes(request.watch)
 
     @contextlib.contextmanager
@@ -186,6 +189,7 @@ class RankNames:
             self.copies.take_dropped(),
             holders,
             self._search() if holders or not self._next_search else None,
+            self._variables.changed(watch.in_modules),
         )
 
     def _glance(self, names: Iterable[str], watch: Watch) -> set[int]:
@@ -220,7 +224,7 @@ class RankNames:
                 marks[name] = identity.mark(current[name])
             else:
                 marks.pop(name, None)
-        self.disputes.told = frozenset()
+        self.disputes.call_ended()
         if assigned:
             self.copies.table.sweep(surely=bool(unbound))
             self.copies.table.sweep_cycles(unbound, current.values())
