@@ -9,8 +9,8 @@ from pickle import PickleBuffer, PicklingError
 from typing import Any
 
 from nbdist.values import kinds
+from nbdist.wire import ring
 from nbdist.wire.parcel import MAPPED_BYTES
-from nbdist.wire.remote_memory import allocate
 
 Reduction = tuple[Any, ...]
 FOR_DEVICE = "_nbdist_for_device"  # Marks a host tensor that should land as a CUDA one does.
@@ -112,7 +112,8 @@ class _Flat:
         if tensor.numel() and tensor.is_cpu and tensor.is_contiguous():
             raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
         elif tensor.numel():
-            raw = allocate(tensor.numel() * tensor.element_size())
+            size = tensor.numel() * tensor.element_size()
+            raw = ring.borrow(size) if size >= MAPPED_BYTES else bytearray(size)
             torch.frombuffer(raw, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
         return _rebuild_flat, (out_of_band(raw), tensor.dtype, tensor.is_cuda)
 

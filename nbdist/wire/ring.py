@@ -1,4 +1,4 @@
-"""Keeps used shared memory for the next package, since fresh pages cost more than the copy.
+"""Keeps used memory for the next package, since fresh pages cost more than the copy.
 
 A reader takes a shared lock on the file that it opens, and Linux keeps that lock for as long as
 anything maps the file, in the reader or in a fork of it. So a file that can be locked is unused.
@@ -13,11 +13,16 @@ import functools
 import mmap
 import os
 import time
+import weakref
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from nbdist.devices.cgroups import free_host_bytes
+from nbdist.wire.remote_memory import allocate
 
+T = TypeVar("T", "File", "Scratch")
 IDLE_SECONDS = 2.0
 MAX_BYTES = 1 << 30
 _MAX_FILES = 64
@@ -39,9 +44,22 @@ class File:
         os.close(self.fd)
 
 
+@dataclass(eq=False)
+class Scratch:
+    """Memory that no other process maps."""
+
+    memory: memoryview
+    size: int
+    pid: int
+    idle_since: float = 0.0
+
+    def close(self) -> None:
+        del self.memory
+
+
 # A finalizer may call `give_back` at any point of any thread, so nothing here waits for a lock.
 # Whoever removes a file from this queue owns it.
-_idle: deque[File] = deque()
+_idle: deque[File | Scratch] = deque()
 _sweeping = _thread.allocate_lock()
 
 
@@ -51,21 +69,35 @@ def hold(fd: int) -> None:
 
 
 def take(size: int) -> File | None:
-    """An unused file with room for `size` bytes, and no more than as much again."""
-    if size > _limit():
-        return None
-    for file in sorted(_idle.copy(), key=lambda file: file.size):
-        if size <= file.size <= 2 * size and _remove(file):
-            with contextlib.suppress(OSError):  # It is in use, or we are out of descriptors.
-                fcntl.flock(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                fcntl.flock(file.fd, fcntl.LOCK_UN)
-                file.memory = file.memory or _map(file)
-                return file
-            _idle.append(file)
+    """An unused file with room for `size` bytes."""
+    for file in _fitting(File, size):
+        with contextlib.suppress(OSError):  # It is in use, or we are out of descriptors.
+            fcntl.flock(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file.fd, fcntl.LOCK_UN)
+            file.memory = file.memory or _map(file)
+            return file
+        _idle.append(file)
     return None
 
 
-def give_back(file: File) -> None:
+def borrow(size: int) -> memoryview:
+    """Private memory, as for a tensor on its way out of a GPU. It returns once nothing views it."""
+    import numpy
+
+    scratch = next(_fitting(Scratch, size), None) or Scratch(allocate(size), size, os.getpid())
+    part = numpy.frombuffer(scratch.memory, "u1", size)
+    weakref.finalize(part, give_back, scratch).atexit = False
+    return part.data
+
+
+def _fitting(kind: type[T], size: int) -> Iterator[T]:
+    """Takes them out one by one. Each has room, and no more than as much again."""
+    for kept in sorted(_idle.copy(), key=lambda kept: kept.size):
+        if isinstance(kept, kind) and size <= kept.size <= 2 * size and _remove(kept):
+            yield kept
+
+
+def give_back(file: File | Scratch) -> None:
     files = _idle.copy()
     has_room = len(files) < _MAX_FILES and file.size + sum(f.size for f in files) <= _limit()
     is_kept = has_room and file.pid == os.getpid()
@@ -74,9 +106,9 @@ def give_back(file: File) -> None:
         _idle.append(file)
     # The last to close a memfd waits while its pages are freed, so a thread does it.
     with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
-        if not is_kept:
+        if not is_kept and isinstance(file, File):
             _thread.start_new_thread(file.close, ())
-        elif _sweeping.acquire(blocking=False):
+        elif is_kept and _sweeping.acquire(blocking=False):
             _thread.start_new_thread(_sweep, ())
 
 
@@ -96,7 +128,7 @@ def _share_of_memory() -> int:
     return min(MAX_BYTES, free_host_bytes() // _SHARE_OF_MEMORY)
 
 
-def _remove(file: File) -> bool:
+def _remove(file: File | Scratch) -> bool:
     try:
         _idle.remove(file)
     except (ValueError, IndexError):  # Another thread was quicker.

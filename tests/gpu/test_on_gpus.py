@@ -199,3 +199,12 @@ def test_each_rank_gets_the_gpu_that_was_named(new_kernel):
     code = "str(device), torch.cuda.current_device(), f'GPU-{torch.cuda.get_device_properties(device).uuid}'"
     zero, one, *_ = (gpu.uuid for gpu in discover().gpus)
     assert kernel.ranks(code) == [("cuda:0", 0, one), ("cuda:1", 1, zero)]
+
+
+def test_pulls_that_reuse_their_way_out_of_the_gpu_keep_their_own_numbers(new_kernel):
+    kernel = start(new_kernel, "--gpus 1")
+    kernel.run("pulled = []")
+    for number in range(3):
+        kernel.run(f"%%prun\nblock = torch.full((1 << 24,), {number}, device=device)")
+        kernel.run("pulled += pool.pull('block')")
+    assert kernel.eval("[x.unique().tolist() for x in pulled]") == [[0], [1], [2]]

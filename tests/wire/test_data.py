@@ -307,6 +307,25 @@ def test_shared_memory_is_reused_only_when_nothing_maps_it_and_is_given_back(mon
         os.sched_yield()
 
 
+def test_a_tensors_way_out_is_reused_only_when_nothing_views_it(monkeypatch):
+    def pack(number):
+        gaps = torch.full((2 * MIB, 2), number, dtype=torch.uint8)[:, 0]  # It goes as a GPU's does.
+        package = codec.pack(gaps, "x", lend=True)
+        (place,) = (label.place for label in package.parcel.labels if label.place)
+        return place.address, codec.unpack(package.open())
+
+    monkeypatch.setattr(ring, "_idle", type(ring._idle)())
+    first, kept = pack(1)
+    kept = kept[100:200]
+    second, other = pack(2)
+    assert second != first and not ring._idle
+    del other
+    assert len(ring._idle) == 1
+    third, other = pack(3)
+    assert third == second and not ring._idle
+    assert (kept.unique().tolist(), other.unique().tolist()) == ([1], [3])
+
+
 def test_encoded_buffers_may_be_collected_in_a_cycle():
     program = """
 import gc, numpy, torch
