@@ -46,10 +46,8 @@ class Cluster(Roster):
         self._hosts_changed = asyncio.Event()
         self._owner = [self]  # Of the processes. Its heirs share this list.
 
-    async def start(
-        self, template: HostSpec, backend: str | None, status: Callable[[str], None]
-    ) -> None:
-        """Return when every engine answers. The process group comes after."""
+    async def launch(self, template: HostSpec, status: Callable[[str], None]) -> None:
+        """Return when the controller and the keepers are on their way."""
         self._wiring = wiring = Wiring(await self.site.address(self.folder, status))
         self.client_info = wiring.client
         self.hosts = [Host(name) for name in self.site.names]
@@ -68,8 +66,12 @@ class Cluster(Roster):
         await self.site.start(
             Launch(template, self.folder, status, lambda *end: owner[0]._lose_host(*end))
         )
+
+    async def start(self, backend: str | None) -> None:
+        """Return when every engine answers. The process group comes after."""
+        assert self._wiring is not None
         hellos = await self._greetings()
-        wiring.release()
+        self._wiring.release()
         self._watch_hosts()
         self.members = self._assign_ranks(hellos, backend)
         await asyncio.gather(*(self._spawn(member) for member in self.members))

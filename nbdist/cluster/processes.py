@@ -1,22 +1,21 @@
-"""Local processes, started through ipyparallel's launcher and ended by their ids."""
+"""Local processes, ended by their ids.
+
+Importing ipyparallel's launchers would put off each start by a fifth of a second.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import logging
 import os
 import signal
+import subprocess
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import psutil
+from pathlib import Path
 
 from nbdist.errors import PACKAGE_FOLDER
-
-QUIET = logging.getLogger("nbdist.launcher")
-QUIET.propagate = False
-QUIET.addHandler(logging.NullHandler())
 
 
 def module_command(module: str) -> list[str]:
@@ -37,37 +36,54 @@ class Process:
         folder: str,
         on_exit: Callable[[int | None, str], None],
     ) -> None:
-        launcher = self._launcher(
-            cmd_and_args=list(command),
-            environment=dict(env),
-            identifier=name,
-            profile_dir=folder,
-            log=QUIET,
-        )
-        launcher.start()
-        launcher.on_stop(lambda end: on_exit(end["exit_code"], launcher.get_output().strip()))
-        self._process: psutil.Process = launcher.process
+        self._log = Path(folder, "log", f"{name}.log")
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("ab") as output:
+            self._process = self._start(command, env, output.fileno())
         self.pid = self._process.pid
+        self._ended = threading.Event()
+        arguments = asyncio.get_running_loop(), on_exit
+        threading.Thread(target=self._wait, args=arguments, name="nbdist-wait", daemon=True).start()
 
-    def _launcher(self, **traits: Any) -> Any:
-        from ipyparallel.cluster.launcher import LocalProcessLauncher
+    def _start(
+        self, command: Sequence[str], env: Mapping[str, str], output: int
+    ) -> subprocess.Popen[bytes]:
+        return start_apart(command, {**os.environ, **env}, subprocess.DEVNULL, output)
 
-        return LocalProcessLauncher(**traits)
+    def _wait(
+        self, loop: asyncio.AbstractEventLoop, on_exit: Callable[[int | None, str], None]
+    ) -> None:
+        code, output = self._process.wait(), ""
+        with contextlib.suppress(OSError):  # The system may have cleaned its folder.
+            output = self._log.read_text(errors="replace").strip()
+        self._ended.set()
+        loop.call_soon_threadsafe(on_exit, code, output)
 
     @property
     def alive(self) -> bool:
-        try:
-            return self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
+        return not self._ended.is_set()
 
     def stop(self, grace: float = 0) -> None:
         """From any thread. With `grace`, the process first gets that long to end by itself."""
-        with contextlib.suppress(psutil.Error):
-            if grace:
-                self._process.terminate()
-                self._process.wait(grace)
-        with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
-            if self._process.is_running():
+        if grace:
+            self._process.terminate()
+            self._ended.wait(grace)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self.alive:
                 os.killpg(self.pid, signal.SIGKILL)
-                self._process.wait(2)
+                self._ended.wait(2)
+
+
+def start_apart(
+    command: Sequence[str], env: Mapping[str, str], stdin: int, output: int
+) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that the stop button does not reach it."""
+    return subprocess.Popen(
+        command,
+        bufsize=0,
+        stdin=stdin,
+        stdout=output,
+        stderr=output,
+        env=env,
+        start_new_session=True,
+    )

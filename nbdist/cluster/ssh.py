@@ -1,8 +1,7 @@
 """Keepers on hosts that `ssh` reaches.
 
-ssh runs under ipyparallel's process launcher. Its SSHLauncher makes several connections for each
-host, leaves a profile folder there, and detaches what it starts, so that nothing would end with
-the notebook.
+ipyparallel's SSHLauncher makes several connections for each host, leaves a profile folder there,
+and detaches what it starts, so that nothing would end with the notebook.
 """
 
 from __future__ import annotations

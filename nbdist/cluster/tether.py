@@ -7,12 +7,10 @@ import contextlib
 import os
 import subprocess
 import time
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import IO
 
-import psutil
-
-from nbdist.cluster.processes import Process
+from nbdist.cluster.processes import Process, start_apart
 
 
 class Tethered(Process):
@@ -20,30 +18,14 @@ class Tethered(Process):
 
     _stdin: IO[bytes]
 
-    def _launcher(self, **traits: Any) -> Any:
-        from ipyparallel.cluster.launcher import LocalProcessLauncher
-
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        self._stdin = os.fdopen(writer, "wb", buffering=0)
-
-        class Launcher(LocalProcessLauncher):  # type: ignore[misc]
-            def start(self) -> None:  # Its own gives /dev/null as stdin.
-                with open(reader, "rb") as stdin, open(self.output_file, "ab") as output:
-                    self._popen_process = subprocess.Popen(
-                        self.args,
-                        stdin=stdin,
-                        stdout=output,
-                        stderr=output,
-                        env=self.environment,
-                        start_new_session=True,
-                    )
-                self.pid = self._popen_process.pid
-                self.process = psutil.Process(self.pid)
-                self.notify_start(self.pid)
-                self._start_waiting()
-
-        return Launcher(**traits)
+    def _start(
+        self, command: Sequence[str], env: Mapping[str, str], output: int
+    ) -> subprocess.Popen[bytes]:
+        process = start_apart(command, env, subprocess.PIPE, output)
+        assert process.stdin is not None
+        self._stdin = process.stdin
+        os.set_blocking(self._stdin.fileno(), False)
+        return process
 
     async def send(self, line: str) -> None:
         data = f"{line}\n".encode()

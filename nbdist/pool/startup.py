@@ -5,22 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.mesh import find_cut
 from nbdist.errors import NbdistError, interruption
 from nbdist.host import networks
-from nbdist.names.names import Names
 from nbdist.names.surroundings import Setting, setting_now
 from nbdist.output.console import Console
-from nbdist.pool.dispatch import Dispatcher
 from nbdist.pool.request import PoolRequest
-from nbdist.supervisor.supervisor import Supervisor
 from nbdist.wire import messages as m
 from nbdist.wire.launch import HostSpec
+
+if TYPE_CHECKING:
+    from nbdist.pool.dispatch import Dispatcher
 
 T = TypeVar("T")
 
@@ -61,6 +62,10 @@ def start_again(
 
 
 def _dispatch(cluster: Cluster, first: Setting, sees_whole_group: bool) -> Dispatcher:
+    from nbdist.names.names import Names
+    from nbdist.pool.dispatch import Dispatcher
+    from nbdist.supervisor.supervisor import Supervisor
+
     names = Names(len(cluster.members), first, local=cluster.is_local)
     supervisor = Supervisor(cluster, names.rank_lost, sees_whole_group=sees_whole_group)
     return Dispatcher(cluster, supervisor, names)
@@ -97,7 +102,9 @@ async def connect(
     supervise: Callable[[], T],
 ) -> T:
     status("starting the pool: importing torch")
-    await cluster.start(template, backend, status)
+    await cluster.launch(template, status)
+    importlib.import_module("nbdist.pool.dispatch")  # Most of nbdist, while the keepers load torch.
+    await cluster.start(backend)
     status("starting the pool: connecting the ranks")
     return await join(cluster, supervise)
 

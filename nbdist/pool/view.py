@@ -9,23 +9,24 @@ import math
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from nbdist.cluster.roster import Roster
 from nbdist.devices.selection import parse_ranks
 from nbdist.engine import tasks
 from nbdist.engine.mapping import Stages
 from nbdist.errors import SpecError
-from nbdist.pool.dispatch import Dispatcher, Finish
-from nbdist.pool.fetching import Fetcher
-from nbdist.pool.job import Job
-from nbdist.pool.mapping import Map
-from nbdist.pool.memory import Row
-from nbdist.supervisor.call import Call, Purpose
 from nbdist.values.durations import to_seconds
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
 from nbdist.wire.frozen import evolve
+
+if TYPE_CHECKING:  # These are imported later, so that a pool's processes can start sooner.
+    from nbdist.pool.dispatch import Dispatcher, Finish
+    from nbdist.pool.fetching import Fetcher
+    from nbdist.pool.job import Job
+    from nbdist.pool.memory import Row
+    from nbdist.supervisor.call import Call
 
 
 class View:
@@ -89,6 +90,8 @@ class View:
     def _with_local_rank(
         self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, background: bool = False
     ) -> Call:
+        from nbdist.supervisor.call import Purpose
+
         _check_function(fn)
         call = self._dispatcher.function_call(
             self._ranks,
@@ -138,6 +141,8 @@ class View:
         *,
         goes_on: bool = False,
     ) -> Generator[Any]:
+        from nbdist.pool.mapping import Map
+
         seed = None if seed is None else _count("seed", seed)
         if self._dispatcher.would_look(self._now):
             raise SpecError("a map cannot run in the middle of a job; use run, or wait for its end")
@@ -225,6 +230,8 @@ class View:
         return values if names[1:] else values[0]
 
     def _fetcher(self) -> Fetcher:
+        from nbdist.pool.fetching import Fetcher
+
         return Fetcher(self._cluster, self._dispatcher, self._ranks, self._timeout)
 
     def scatter(self, data: Any) -> PerRank[Any]:

@@ -40,7 +40,8 @@ class Ranks:
         self.cluster = Cluster(LocalSite())
         self.layout = m.Layout()
         self._stamp = 0
-        self._wait(self.cluster.start(HostSpec(0, {}, cpus=count), None, lambda _: None))
+        self._wait(self.cluster.launch(HostSpec(0, {}, cpus=count), lambda _: None))
+        self._wait(self.cluster.start(None))
 
     def _wait(self, coroutine):
         return loop.schedule(coroutine).result(SECONDS)
