@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sysconfig
 import traceback
@@ -24,6 +25,11 @@ def is_plumbing(filename: str) -> bool:
 
 def is_library(filename: str) -> bool:
     return "-packages" + os.sep in filename or filename.startswith((_STDLIB, "<frozen "))
+
+
+@functools.cache
+def is_users_file(path: str) -> bool:
+    return path.endswith(".py") and not (is_library(path) or path.startswith(PACKAGE_FOLDER))
 
 
 def render(error: BaseException, tb: TracebackType | None) -> list[str]:

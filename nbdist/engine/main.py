@@ -21,7 +21,7 @@ from nbdist.engine.names import workers
 from nbdist.engine.rank import Rank
 from nbdist.engine.training import passes
 from nbdist.errors import NbdistError
-from nbdist.wire import arrays
+from nbdist.wire import arrays, imports
 from nbdist.wire.launch import HostSpec, RankSpec, is_launcher_variable
 
 
@@ -49,6 +49,7 @@ def main(
     # multiprocessing's temporary files are removed with the pool's, even after a SIGKILL.
     if len(host.folder or "") < 70:  # Its sockets' paths must stay short.
         multiprocessing.current_process()._config["tempdir"] = host.folder  # type: ignore[attr-defined]
+    imports.watch()
     workers.send_definitions_by_value()
     # A loader's worker that collected an old process group would crash, as it lacks its threads.
     os.register_at_fork(after_in_child=gc.freeze)

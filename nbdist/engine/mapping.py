@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbdist.engine import seeding, tasks
+from nbdist.engine.earlier import Earlier
 from nbdist.engine.items import marking
 from nbdist.spmd.where import get_device, synchronize_device
 from nbdist.wire.codec import encode, main_namespace
@@ -35,37 +34,12 @@ class _Map:
     seed: int | None
     goes_on: bool  # After an item has failed.
     failure: tuple[int, BaseException] | None = None
-    names: frozenset[str] = frozenset()  # All that it has been sent.
-    earlier: dict[str, Any] = field(default_factory=dict)  # Of names that were since sent again.
+    earlier: Earlier = field(default_factory=Earlier)
     marks: Callable[[], dict[tuple[str, int], str]] = dict  # Of the weights that its items share.
 
-    @contextlib.contextmanager
-    def own_names(self) -> Iterator[None]:
-        namespace = main_namespace()
-        newer = {name: namespace[name] for name in self.earlier.keys() & namespace.keys()}
-        namespace.update({name: self.earlier[name] for name in newer})
-        try:
-            yield
-        finally:
-            self.earlier.update({name: namespace[name] for name in newer if name in namespace})
-            namespace.update(newer)
 
-
-def keep_for_open_maps(replaced: set[str], edited: set[str]) -> None:
-    """These are about to change, but all the items of a map see the values it began with."""
-    names = replaced | edited
-    namespace = main_namespace()
-    for state in tasks.stash.values():
-        for name in state.names.intersection(names, namespace) if isinstance(state, _Map) else ():
-            if name not in state.earlier:
-                state.earlier[name] = _copy(namespace[name]) if name in edited else namespace[name]
-
-
-def _copy(value: Any) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except Exception:  # The rank has put something in it that cannot be copied.
-        return copy.copy(value)
+def open_maps() -> list[Earlier]:
+    return [state.earlier for state in tasks.stash.values() if isinstance(state, _Map)]
 
 
 def install(
@@ -80,10 +54,10 @@ def install(
     from nbdist.engine.solo.sharing import SharedWeights
 
     state: _Map = tasks.stash.setdefault(key, _Map(function, seed, goes_on))
-    state.names |= names
+    state.earlier.names |= names
     carrier = state.function.function if isinstance(state.function, Stages) else state.function
-    with state.own_names():
-        state.marks = SharedWeights(carrier, state.names | reads, main_namespace()).marks
+    with state.earlier.restored():
+        state.marks = SharedWeights(carrier, state.earlier.names | reads, main_namespace()).marks
 
 
 def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome:
@@ -93,7 +67,7 @@ def run_batch(key: str, start: int, items: Sequence[tuple[Any, ...]]) -> Outcome
     results: list[Any] = []
     errors: dict[int, Failure] = {}
     size, failure = 0, ""
-    with marking() as mark, state.own_names(), seeding.by_item(state.seed) as reseed:
+    with marking() as mark, state.earlier.restored(), seeding.by_item(state.seed) as reseed:
         before = state.marks()
         began = time.perf_counter()
         for index, item in enumerate(items, start):

@@ -28,6 +28,7 @@ from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.memory import census
 from nbdist.engine.memory.standstill import Standstill
 from nbdist.engine.metrics import Metrics
+from nbdist.engine.names import differences
 from nbdist.engine.names.hints import hint_for
 from nbdist.engine.names.introduction import introduce
 from nbdist.engine.names.modules import UserModules
@@ -266,6 +267,7 @@ class Rank:
         sure = request.cell.sure_writes if request.cell and is_sure else ()
         report = self._names.report(request.stamp, sure, request.watch)
         self._note(self._names.misplaced(report.assigned | request.watch.names))
+        self._note(differences.notes(request, report.in_modules))
         return evolve(
             done,
             traffic=traffic,

@@ -19,6 +19,7 @@ from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.memory import census
 from nbdist.engine.tracing.tracer import Tracer
 from nbdist.engine.training import cuts
+from nbdist.engine.training.arguments import GivenModels
 from nbdist.engine.uplink import Uplink
 from nbdist.errors import TransferError
 from nbdist.wire import codec
@@ -85,7 +86,7 @@ class Runner:
     def _as_user_code(self, request: Run) -> Done:
         """`stack` knows this function by name: what runs below it can be interrupted."""
         try:
-            value = self._call(request)
+            value, trained = self._call(request)
             if self._device.type == "cuda":  # So that errors and stuck collectives show here.
                 torch.cuda.synchronize(self._device)
             if request.displays and value is not None:
@@ -97,13 +98,13 @@ class Runner:
         parcel = None
         if request.returns and value is not None:
             parcel = self._mail.post(codec.pack(value, "the result", lend=request.lends))
-        return Done(_UNCOUNTED, parcel, type(value).__name__)
+        return Done(_UNCOUNTED, parcel, type(value).__name__, trained=trained)
 
-    def _call(self, request: Run) -> Any:
+    def _call(self, request: Run) -> tuple[Any, frozenset[tuple[int, ...]]]:
         if not request.is_look:  # Adapters take it for the end of a run.
             self._shell.events.trigger("pre_execute")
         if request.cell is not None:
-            return run_cell(request.cell, self._shell.user_ns)
+            return run_cell(request.cell, self._shell.user_ns), frozenset()
         try:
             (function, args, kwargs), *own = map(
                 codec.unpack, map(self._mail.open, request.parcels)
@@ -114,4 +115,5 @@ class Runner:
         for place, value in own[0].items() if own else ():
             (args if isinstance(place, int) else kwargs)[place] = value
         first = [self._local_rank] if request.passes_local_rank else []
-        return function(*first, *args, **kwargs)
+        given = GivenModels([function, args, kwargs]) if request.has_models else None
+        return function(*first, *args, **kwargs), given.trained() if given else frozenset()

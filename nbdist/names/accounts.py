@@ -18,6 +18,7 @@ class Shipment:
     imports: tuple[str, ...] = ()
     versions: dict[int, int] = field(default_factory=dict)  # Of the objects in the packages.
     fetched: tuple[Fetched, ...] = ()
+    cleared: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Account:
     outdated: set[str] = field(default_factory=set)  # Edited since it assigned them, then rebound.
     in_modules: set[str] = field(default_factory=set)  # It set these, and the notebook has not.
     imports: set[str] = field(default_factory=set)
+    cleared: dict[str, int] = field(default_factory=dict)  # As `ModuleSettings` had it.
     untold: list[Fetched] = field(default_factory=list)  # Each delivery has them, until a receipt.
 
     # The rank says exactly what its values hold only now and then, since finding out takes time.
@@ -121,6 +123,7 @@ class Account:
         self.untold = [one for one in self.untold if one not in shipment.fetched]
         if not receipt.refusal:
             self.imports.update(shipment.imports)
+            self.cleared.update(shipment.cleared)
             self.versions.update(shipment.versions)
             self.changed -= receipt.restored
             self.seen.update(

@@ -15,10 +15,18 @@ from typing import Any
 from nbdist.names import steps
 from nbdist.names.modules import ModuleSettings
 from nbdist.names.observer import Observer
-from nbdist.names.resolving import LOOPED, Found, Resolver, attribute_of, home_of, parameters_of
+from nbdist.names.resolving import (
+    LOOPED,
+    Found,
+    Resolver,
+    attribute_of,
+    home_of,
+    parameters_of,
+    results_of,
+)
 from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Block, Program, Step
 from nbdist.values import kinds
-from nbdist.wire import definitions, scopes
+from nbdist.wire import as_imported, definitions, scopes
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 
 # Methods that may leave an object as it was. Those such as `append` always show.
@@ -43,6 +51,7 @@ class Effects:
         self.on_read = on_read
         self.seeding = ""  # The line that would seed the ranks as the notebook seeded itself.
         self.patches: set[str] = set()  # What it replaced in libraries with code of its own.
+        self.cached_edits: set[str] = set()  # Modules' functions whose kept result it wrote to.
         self.budget = 0
 
     def apply(
@@ -153,6 +162,7 @@ class _Reading(Resolver):
             if is_attribute and not owner.inside and (home := home_of(owner.value, key)):
                 self._assigned(home, sure)
                 continue
+            self._effects.cached_edits.update(_caches_of(owner.value))
             if owner.home:
                 self._effects.modules.was_set(owner.home)
             self._observer.wrote(owner.value, key, sure and not owner.inside, inside=owner.inside)
@@ -174,6 +184,10 @@ class _Reading(Resolver):
                 return self._exec(steps.program_of_script(line), sure)
         owners = self._resolve(call.func.value) if isinstance(call.func, ast.Attribute) else []
         name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+        for found in owners if name == "cache_clear" else ():
+            if definitions.is_cached(f := found.value) and scopes.is_users_module(f.__module__):
+                cleared = self._effects.modules.cleared
+                cleared[f"{f.__module__}:{f.__qualname__}"] = self._observer.stamp
         if name in REPLACES_ALL and sure:
             for found in owners:
                 self._observer.replaced(found.value)
@@ -279,6 +293,14 @@ class _Reading(Resolver):
 
 
 _RECEIVERS = (("self",), ("cls",))
+
+
+def _caches_of(value: Any) -> Iterable[str]:
+    names = (name for module in list(as_imported.modules.values()) for name in module.cached)
+    for name in names if type(value) not in ATOMS else ():
+        cached = scopes.look_up(name, {})
+        if definitions.is_cached(cached) and any(x is value for x in results_of(cached)):
+            yield f"{cached.__module__}.{cached.__qualname__}"
 
 
 def _exported(module: str) -> Iterable[str]:

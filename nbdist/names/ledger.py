@@ -94,6 +94,8 @@ class Ledger:
                 spare_jobs(order, rank, account, self.observer)
             shipment = Shipment(tuple(order.offers), (), tuple(sorted(imports - account.imports)))
             shipment.fetched = tuple(account.untold)
+            if not is_look:
+                shipment.cleared = dict(self.modules.cleared.items() - account.cleared.items())
             if order.values or order.changed:
                 package, shipment.versions = packer.pack(order, account)
                 shipment.packages = (package,)
@@ -185,6 +187,7 @@ class Ledger:
             outdated,
             outdated & scope.writes,
             frozenset(scope.in_modules - scope.names),
+            self.modules.expected(scope.in_modules, scope.homes),
         )
         looks = (look_for(scope.bindings.get(name), EVERY_RANK) for name in usage.stored_into)
         plan.stored_into = frozenset(

@@ -6,20 +6,20 @@ set after the import is sent.
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import enum
 import functools
-import linecache
 import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 from nbdist.names.observer import Observer
-from nbdist.wire import definitions, scopes
+from nbdist.wire import as_imported, definitions, scopes
 from nbdist.wire.objects import ATOMS, GONE
-from nbdist.wire.survey import fingerprint
+from nbdist.wire.outline import digest_of
+from nbdist.wire.twins import reach
+
+_NEAR = 300
 
 
 class ModuleSettings:
@@ -27,7 +27,8 @@ class ModuleSettings:
         self._observer = observer
         self.reloaded: frozenset[tuple[str, int]] = frozenset()  # Each with its file's time.
         self._set: set[str] = set()  # As "module:attribute".
-        self._first: dict[str, bytes | None] = {}  # The fingerprint when it was first reached.
+        self.cleared: dict[str, int] = {}  # Cached functions, each with the stamp of its clearing.
+        self._first: dict[str, bytes] = {}  # When it was first reached, if its import gave none.
         self._checked: dict[str, int] = {}
 
     def was_set(self, name: str) -> None:
@@ -56,12 +57,9 @@ class ModuleSettings:
         found = {n for n in found if n.partition(":")[0].partition(".")[0] in libraries}
         return found | set(filter(self._turns_out_set, variables))
 
-    def first(self, name: str) -> bytes | None:
-        return self._first.get(name)
-
     def held(self) -> set[str]:
         """Those that a rank's own value may hold, as after `options = settings.OPTIONS` there."""
-        mutable = (name for name in self._first if type(self._observer.value(name)) not in ATOMS)
+        mutable = (name for name in self._checked if type(self._observer.value(name)) not in ATOMS)
         return set(filter(self._turns_out_set, mutable))
 
     def variables(self, homes: set[str], words: set[str]) -> set[str]:
@@ -74,6 +72,15 @@ class ModuleSettings:
         variables: set[str] = set()
 
         def meet(value: Any) -> None:
+            """With what it holds, as a decorator's wrapper or a `partial` does."""
+            inside = reach([value], _NEAR).values()
+            named = (type, FunctionType, ModuleType)
+            for part in {
+                id(x if issubclass(type(x), named) else type(x)): x for x in inside
+            }.values():
+                meet_one(part)
+
+        def meet_one(value: Any) -> None:
             home = value.__name__ if isinstance(value, ModuleType) else _module_of(value)
             if not scopes.is_users_module(home):
                 return
@@ -81,6 +88,10 @@ class ModuleSettings:
             for part in _definitions(value):
                 if type(part) is FunctionType:
                     words.update(definitions.globals_of(part.__code__).words)
+                    if scopes.is_users_module(str(part.__module__)):
+                        own = f"{part.__module__}:{part.__qualname__}"
+                        if self._observer.value(own) is part:
+                            variables.update(f"{own}.{x}" for x in as_imported.of_function(part))
                 elif issubclass(part, enum.Enum):  # Its members cannot be set.
                     continue
                 elif scopes.is_users_module(part.__module__) and "<" not in part.__qualname__:
@@ -89,35 +100,52 @@ class ModuleSettings:
 
         for home in homes:
             if scopes.is_users_module(module := home.partition(":")[0]):
-                meet(sys.modules[module])
+                meet_one(sys.modules[module])
                 meet(self._observer.value(home) if ":" in home else None)
         while names := {p + w for p, t in tables.items() for w in vars(t).keys() & words} - seen:
             seen |= names
             for name in names:
                 value = self._observer.value(name)
                 meet(value)
-                if name in self._set or not (_is_definition(value) or _is_private(name)):
+                if name in self._set or not (as_imported.is_definition(value) or _is_own(name)):
                     variables.add(name)
         return variables
 
     def _turns_out_set(self, name: str) -> bool:
         observer = self._observer
-        if name in self._set or self._checked.get(name) == observer.epoch:
-            return name in self._set
-        self._checked[name] = observer.epoch
-        value = observer.value(name)
-        now = fingerprint(value, observer.namespace)
-        if name not in self._first:
-            written = _literals(scopes.path_of(name.partition(":")[0])).get(name.partition(":")[2])
-            # An enum's member or a field is not what its line says, and nor is a late singleton.
-            is_literal = written is not None and type(value) in (*ATOMS, dict, list, tuple, set)
-            self._first[name] = fingerprint(written[0], {}) if written and is_literal else now
-        # After `from settings import OPTIONS`, the two names must stay one object on the ranks.
-        if now != self._first[name] or (id(value) in observer.table.by_id and now is not None):
-            self._set.add(name)
+        if name not in self._set and self._checked.get(name) != observer.epoch:
+            self._checked[name] = observer.epoch
+            self._set.update([name] * self._has_changed(name, observer.value(name)))
         return name in self._set
 
+    def _has_changed(self, name: str, value: Any) -> bool:
+        first = as_imported.first(name)
+        if _is_own(name):
+            return False
+        if (now := as_imported.digest(value)) is None:
+            return False
+        if first is None and name.partition(":")[0] in as_imported.modules:
+            return True
+        then = (first and first.digest) or self._first.setdefault(name, now)
+        # After `from settings import OPTIONS`, the two names must stay one object on the ranks.
+        parts = value if type(value) is tuple else [value]
+        others = (self._observer.value(other) for other in self._set)
+        is_shared = any(id(part) in self._observer.table.by_id for part in parts)
+        if type(value) not in ATOMS:
+            is_shared = is_shared or any(value is other for other in others)
+        return now != then or is_shared
 
+    def expected(self, variables: set[str], homes: set[str]) -> dict[str, bytes]:
+        """What the ranks' own imports should have given. A module's own name is for its source."""
+        firsts = ((n, as_imported.first(n)) for n in variables - self._set if not _is_private(n))
+        found = {name: x.digest for name, x in firsts if x and x.digest and x.is_data}
+        for name in {home.partition(":")[0] for home in homes | variables}:
+            if (module := as_imported.modules.get(name)) and module.source:
+                found[name] = _digest_of_source(module.source)
+        return found
+
+
+_digest_of_source = functools.lru_cache(maxsize=256)(digest_of)
 # Switches and streams, which are followed in another way or belong to one process.
 _PROCESS_BOUND = {"sys", "os", "builtins", "torch", "logging", "nbdist", "__main__"}
 
@@ -131,7 +159,6 @@ def _definitions(value: Any) -> Iterator[Any]:
     """The classes and functions whose code may run when this value is used."""
     if type(value) is FunctionType:
         yield value
-        yield from _definitions(vars(value).get("__wrapped__", GONE))
     elif value is not GONE and not isinstance(value, ModuleType):
         for cls in (value if isinstance(value, type) else type(value)).__mro__:
             if scopes.is_users_module(str(cls.__module__)):
@@ -146,37 +173,13 @@ def _definitions(value: Any) -> Iterator[Any]:
 _METHODS = (staticmethod, classmethod)
 
 
-def _is_definition(value: Any) -> bool:
-    wrapped = definitions.is_cached(value) or hasattr(type(value), "__get__")
-    return wrapped or isinstance(value, (type, ModuleType))
+def _is_own(name: str) -> bool:
+    """Only a private object that the import made can be a setting, as behind a getter."""
+    first = as_imported.first(name)
+    return _is_private(name) and not (first and first.id == id(scopes.look_up(name, {})))
 
 
 def _is_private(name: str) -> bool:
-    """Such a variable says what this process has done, as `_initialized` does."""
-    return name.rpartition(":")[2].rpartition(".")[2].startswith("_")
-
-
-@functools.lru_cache(maxsize=256)
-def _literals(path: str) -> dict[str, tuple[Any]]:
-    """What the import gave to the variables that the file assigns once, and plainly."""
-    found: dict[str, tuple[Any]] = {}
-
-    def read(scope: ast.Module | ast.ClassDef, prefix: str) -> None:
-        inner = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-        plain = [statement for statement in scope.body if not isinstance(statement, inner)]
-        nodes = [node for statement in plain for node in ast.walk(statement)]
-        stores = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-        used = (n.value for n in nodes if isinstance(n, (ast.Attribute, ast.Subscript)))
-        edited = {node.id for node in used if isinstance(node, ast.Name)}
-        for statement in scope.body:
-            match statement:
-                case ast.ClassDef(name):
-                    read(statement, f"{prefix}{name}.")
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                    if value and stores.count(name) == 1 and name not in edited:
-                        with contextlib.suppress(ValueError, TypeError):
-                            found[prefix + name] = (ast.literal_eval(value),)
-
-    with contextlib.suppress(SyntaxError):
-        read(ast.parse("".join(linecache.getlines(path))), "")
-    return found
+    """Its value may say what this process has done, as `_initialized` does."""
+    attribute = name.rpartition(":")[2].rpartition(".")[2]
+    return attribute.startswith("_") and attribute not in scopes.DEFAULTS

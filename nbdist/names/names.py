@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 from nbdist.names import behind, surroundings
 from nbdist.names.accounts import Account
+from nbdist.names.arguments import TrainedCopies
 from nbdist.names.effects import Effects
 from nbdist.names.fetching import Arrival
 from nbdist.names.ledger import Ledger, Plan
 from nbdist.names.reads import Usage
 from nbdist.names.threads import users_code_may_run
 from nbdist.names.trail import Trail
-from nbdist.wire import codec, definitions, residents, scopes
+from nbdist.wire import codec, definitions, imports, residents, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.fetching import Answer, Variable
 from nbdist.wire.offers import Introduction, Watch
@@ -34,6 +35,10 @@ _HISTORY = 300  # So many of the cells before the pool's start are read for what
 _PATCHED = (
     "the notebook replaced `{name}`, but the ranks have the library's own. "
     "Replace it in a %%prun cell too"
+)
+_CACHED = (
+    "the notebook changed what `{name}` has cached, but the ranks have their own. "
+    "Change it in a %%prun cell too"
 )
 _UNDONE = "the notebook had changed `{name}` since the ranks got it, and the fetch undid that"
 _GATHERED = "`{name}` is no longer scattered; --scatter {name} slices it again"
@@ -66,8 +71,10 @@ class Names:
     def __init__(self, world_size: int, first: surroundings.Setting, *, local: bool) -> None:
         """`first` is what the ranks started with. `local` ranks follow the folder and path."""
         self.namespace = codec.main_namespace()
+        imports.watch()
         self.deaths = 0
         self.jobs: set[int] = set()  # The stamps of the calls that run or wait. Not of looks.
+        self.trained_copies = TrainedCopies()
         self._shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         hidden = getattr(self._shell, "user_ns_hidden", {})
         self._ledger = Ledger(self.namespace, hidden, world_size)
@@ -132,7 +139,9 @@ class Names:
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
             plan.notes += residents.take_notes()
             plan.notes += [_PATCHED.format(name=name) for name in sorted(self._effects.patches)]
+            plan.notes += [_CACHED.format(name=name) for name in sorted(self._effects.cached_edits)]
             self._effects.patches.clear()
+            self._effects.cached_edits.clear()
             return self._planned(plan, ranks, deaths, usage, is_look)
 
     def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:
@@ -146,6 +155,8 @@ class Names:
     def _on_read(self, name: str, was_rebound: bool) -> None:
         if self._shell and name not in self._behind:
             why = behind.why_behind(self._ledger, name, set(self.jobs), was_rebound=was_rebound)
+            if not (why or was_rebound):
+                why = self.trained_copies.take(self._ledger.observer.value(name))
             if why:
                 self._behind[name] = (
                     f"this cell read the notebook's `{scopes.shown(name)}`, but {why}"
@@ -160,7 +171,7 @@ class Names:
         self, plan: Plan, ranks: Sequence[int], deaths: int, usage: Usage, is_look: bool
     ) -> Planned:
         accounts = list(self._ledger.accounts)
-        reloading = m.Reloading(self._autoreload(), self._ledger.modules.reloaded)
+        reloading = self._reloading()
         deliveries = {}
         for rank in ranks:
             epoch = self._ledger.observer.epoch
@@ -170,17 +181,18 @@ class Names:
                 job = min(set(self.jobs), default=0)
                 plan.notes += self._surroundings.held_back(rank, job, wanted, plan.link.words)
             shipment = plan.shipments[rank]
-            offers, imports, fetched = shipment.offers, shipment.imports, shipment.fetched
-            if changes or offers or imports or fetched:
+            offers, modules, fetched = shipment.offers, shipment.imports, shipment.fetched
+            if changes or offers or modules or fetched or shipment.cleared:
                 request = m.Deliver(
                     offers,
                     (),
-                    imports,
+                    modules,
                     changes,
                     reloading,
                     plan.stamp,
                     fetched,
                     frozenset(usage.sure_writes),
+                    tuple(shipment.cleared),
                 )
                 deliveries[rank], shipment.packages = (request, shipment.packages), ()
 
@@ -203,7 +215,7 @@ class Names:
             plan.stamp,
             deaths,
             deliveries,
-            plan.observed,
+            plan.observed | plan.watch.in_modules,
             plan.notes,
             reloading,
             plan.watch,
@@ -305,6 +317,11 @@ class Names:
         while not self._reports.empty():
             self._reports.get()()
 
-    def _autoreload(self) -> bool:
+    def _reloading(self) -> m.Reloading:
         magics = self._shell and self._shell.magics_manager.registry.get("AutoreloadMagics")
-        return bool(magics and magics._reloader.enabled)
+        files = self._ledger.modules.reloaded
+        if not (magics and (reloader := magics._reloader).enabled):
+            return m.Reloading(False, files)
+        patcher = getattr(reloader, "deduper_reloader", None)
+        patches = bool(patcher and patcher.enabled and not reloader.autoload_obj)
+        return m.Reloading(True, files, patches)

@@ -12,7 +12,7 @@ from nbdist.names.observer import EVERY_RANK, Binding, Look, Node, Observer
 from nbdist.names.scope import Scope, look_for
 from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
-from nbdist.wire import definitions, scopes
+from nbdist.wire import as_imported, definitions, scopes
 from nbdist.wire.codec import Namespace, explaining_failure
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Offer
@@ -20,6 +20,7 @@ from nbdist.wire.parcel import Package
 from nbdist.wire.sharing import Change, Writer, body_of
 
 _MAKE_IT_THERE = "Make it on the ranks instead, as in a %%prun cell."
+_WIDGET = "`{name}` is a widget, and cannot be sent. Set `x = {name}.value` in an ordinary cell"
 _NO_ITEM = "`{name}` is a PerRank with no item for rank {rank}; use --ranks, or send list({name})"
 
 
@@ -79,6 +80,8 @@ class Packer:
     ) -> None:
         problem = binding.problem or _NO_ITEM.format(name=name, rank=rank)
         if wanted and name in self._scope.needed:
+            if kinds.is_a(self._observer.value(name), "ipywidgets", "ValueWidget"):
+                raise TransferError(_WIDGET.format(name=name))
             raise TransferError(f"{problem}\n{_MAKE_IT_THERE}" if binding.problem else problem)
         has_older = name in account.settled or ":" in name
         if has_older and (wanted or binding.failed > account.assigned.get(name, 0)):
@@ -121,8 +124,8 @@ class Packer:
             lenders=lenders,
             from_out=name in self._from_out,
             is_scattered=name in self._observer.scattered,
+            as_imported=as_imported.unchanged_keys(name, self._observer.value(name)),
             was_edited=name in account.outdated,
-            first=self._scope.modules.first(name),
         )
 
     def _others(self, name: str, rank: int) -> list[tuple[str, Look]]:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import gc
 import inspect
 from collections import Counter
 from collections.abc import Mapping
-from types import MemberDescriptorType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from nbdist.names.observer import Observer
 from nbdist.names.steps import Program
 from nbdist.values import kinds
-from nbdist.wire import scopes
+from nbdist.wire import definitions, scopes
 from nbdist.wire.objects import ATOMS, GONE, MODULE_TABLES
 
 LOOPED = 64
@@ -70,6 +71,8 @@ class Resolver:
                 return self._resolve(owner)
             case ast.Call(ast.Name("globals")):
                 return [Found(self._namespace)]
+            case ast.Call(function, [], []) if definitions.is_cached(self._exact(function)):
+                return list(map(Found, results_of(self._exact(function))))
         return []
 
     def _look_up(self, name: str) -> list[Found]:
@@ -144,15 +147,25 @@ class Resolver:
         return None
 
 
+def results_of(cached: Any) -> list[Any]:
+    """What a function under `lru_cache` has kept, if that is one object."""
+    if cached.cache_info().currsize != 1:
+        return []
+    if cached.cache_info().maxsize is None:  # Only its own attributes are in another dict.
+        tables = (x for x in gc.get_referents(cached) if type(x) is dict and x is not vars(cached))
+        return [*next(tables).values()]
+    return [x for x in gc.get_referents(cached) if not callable(x) or kinds.is_module(x)][1:2]
+
+
 def parameters_of(model: Any) -> list[Found]:
     return list(map(Found, model.parameters())) if kinds.is_model(model) else []
 
 
 def home_of(owner: Any, attribute: str) -> str:
-    """The name of a module's variable, or of an attribute of a class that stays in its module."""
+    """The name of a module's variable, or of an attribute of a class or function in a module."""
     if isinstance(owner, ModuleType):
         return attribute if owner.__name__ == "__main__" else f"{owner.__name__}:{attribute}"
-    if isinstance(owner, type) and scopes.is_users_module(str(owner.__module__)):
+    if isinstance(owner, (type, FunctionType)) and scopes.is_users_module(str(owner.__module__)):
         return (
             ""
             if "<" in owner.__qualname__

@@ -141,7 +141,12 @@ class Scope:
         )
 
     def imports(self) -> set[str]:
-        return submodules((home for home in self.homes if ":" not in home), self.words)
+        found = submodules((home for home in self.homes if ":" not in home), self.words)
+        if variables := {name for name in self.bindings if ":" in name}:
+            # They are set after the imports, as they were here.
+            modules = {name.partition(":")[0] for name in variables | self.in_modules | self.homes}
+            found.update(filter(scopes.is_users_module, modules))
+        return found
 
 
 def submodules(modules: Iterable[str], words: set[str]) -> set[str]:

@@ -13,6 +13,7 @@ from nbdist.notebook.defaults import Nbdist
 from nbdist.notebook.magics import Commands, prun_magic, run_on_pool
 from nbdist.notebook.session import Session
 from nbdist.pool.current import set_current_pool
+from nbdist.wire import imports
 
 _loaded: dict[Any, contextlib.ExitStack] = {}
 
@@ -20,6 +21,7 @@ _loaded: dict[Any, contextlib.ExitStack] = {}
 def load(shell: Any) -> None:
     if shell in _loaded:
         return
+    imports.watch()
     session = Session(shell)
     defaults = Nbdist(parent=shell)
     auto = Auto(session, lambda cell: run_on_pool(session, defaults, [], cell, first_line=1))

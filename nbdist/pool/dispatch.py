@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -98,14 +99,28 @@ class Dispatcher:
         with _showing_progress(console):
             common = Package(encoder.buffers())
         usage = usage_of(encoder, Usage(may_read=set(reads)))
-        run = m.Run(0, passes_local_rank=passes_local_rank, keeps_failure=keeps_failure, solo=solo)
+        models = list(map(weakref.ref, encoder.models)) if passes_local_rank else []
+        run = m.Run(
+            0,
+            passes_local_rank=passes_local_rank,
+            has_models=bool(models),
+            keeps_failure=keeps_failure,
+            solo=solo,
+        )
         runs: Runs = {
             rank: (run, (common, self._own_arguments(rank, own, usage)) if own else (common,))
             for rank in ranks
         }
-        return self.plan(
+        call = self.plan(
             runs, usage, console, given=given, timeout=timeout, now=now, background=background
         )
+
+        def late_notes() -> list[str]:
+            shapes = {shape for done in call.results.values() for shape in done.trained}
+            self.names.trained_copies.add_arguments((model() for model in models), shapes)
+            return call.late_notes()
+
+        return evolve(call, late_notes=late_notes) if models else call
 
     def _own_arguments(
         self, rank: int, own: dict[int | str, PerRank[Any]], usage: Usage

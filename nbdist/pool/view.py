@@ -263,6 +263,9 @@ class View:
         call = self._dispatcher.function_call(self._ranks, function, args, background=True)
         return self._dispatcher.submit(call, finish)
 
+    def _trained_a_copy(self, model: Any, why: str) -> None:
+        self._dispatcher.names.trained_copies.add(model, why)
+
     def _watch(self) -> Any:
         if (job := self._dispatcher.watchlist.current()) is None:
             raise SpecError("there is no job to watch; %%prun --background starts one")

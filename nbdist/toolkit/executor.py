@@ -18,6 +18,10 @@ from nbdist.values.batches import as_tensors, count_samples, for_device
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
 
+_REPLICAS = (
+    "a ParallelExecutor has trained its replicas. Load the executor's state_dict() into the model"
+)
+
 
 class ParallelExecutor:
     """Keeps a replica of `model` on every rank, where `step(model, batch)` returns a dict.
@@ -53,14 +57,17 @@ class ParallelExecutor:
         if optimizer is not None and loss_name is None:
             raise SpecError("an optimizer needs loss_name, the key of the loss in step's dict")
         self._pool, self._step, self._loss_name = pool, step, loss_name
+        self._trains = optimizer is not None
         self._key = uuid.uuid4().hex
         self._replacements = [rank.replacements for rank in ranks]
         weakref.finalize(self, self._control.forget, self._key).atexit = False
         if share_vars_from is None:
             _check_model(model)
+            self._model: Callable[[], Any] = weakref.ref(model)
             pool._call(training.install, self._key, model, optimizer)
         else:
             self._check_owner(share_vars_from, model)
+            self._model = share_vars_from._model
             pool._call(training.share, self._key, share_vars_from._key, optimizer)
 
     def _check_owner(self, owner: object, model: object) -> None:
@@ -85,6 +92,8 @@ class ParallelExecutor:
         fetched = self._pool._call(
             training.run_step, self._key, self._step, batches, counts, names, self._loss_name
         )
+        if self._trains and (model := self._model()) is not None:
+            self._pool._trained_a_copy(model, _REPLICAS)
         columns = zip(*itertools.compress(fetched, counts), strict=True)
         weights = [count for count in counts if count]
         return [_join(name, parts, weights) for name, parts in zip(names, columns, strict=True)]

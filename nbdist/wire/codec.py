@@ -42,6 +42,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.words: set[str] = set()
         self.homes: set[str] = set()  # "module", or "module:name" for a class or function.
         self.named_classes: set[str] = set()
+        self.models: list[Any] = []  # With all the layers in them.
         self._arrays = ArrayReducer()
         self._stream = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
@@ -62,8 +63,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             self.writes |= used.writes
             self.words |= used.words
             return definitions.reduce_main_function(value)
-        if kind is FunctionType or issubclass(kind, type):
-            self.homes.add(f"{value.__module__}:{value.__qualname__}")
+        if kind is FunctionType or issubclass(kind, type) or definitions.is_cached(value):
+            self.homes.add(f"{value.__module__}:{getattr(value, '__qualname__', '')}")
         if kind is CodeType:
             return definitions.reduce_code(value)
         if issubclass(kind, type):
@@ -74,6 +75,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return definitions.reduce_decorated(value) or super().reducer_override(value)
         if issubclass(kind, ModuleType):
             self.homes.add(value.__name__)
+        elif kinds.is_module(value):
+            self.models.append(value)
         elif kind is PerRank:
             raise pickle.PicklingError(
                 "a PerRank can only be sent as a whole name or argument; "

@@ -177,9 +177,9 @@ def reduce_decorated(value: Any) -> Reduction | None:
         return _decorate, (functools.lru_cache, value.cache_parameters(), value.__wrapped__)
     if type(value) is functools.cached_property:  # It holds a lock before Python 3.12.
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
-    if _is_dispatcher(value) and value.__module__ == "__main__":
+    if is_dispatcher(value) and value.__module__ == "__main__":
         registry = dict(value.registry)
-        return functools.singledispatch, (value.__wrapped__,), registry, None, None, _register
+        return functools.singledispatch, (value.__wrapped__,), registry, None, None, register
     if kinds.is_a(value, "triton.runtime.jit", "JITFunction") and value.fn.__module__ == "__main__":
         options = {
             name: getattr(value, name) for name in ("do_not_specialize", "debug", "noinline")
@@ -194,11 +194,11 @@ def reduce_decorated(value: Any) -> Reduction | None:
     return None
 
 
-def _is_dispatcher(value: Any) -> bool:
+def is_dispatcher(value: Any) -> bool:
     return type(value) is FunctionType and value.__code__ is _DISPATCHER.__code__
 
 
-def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
+def register(dispatcher: Any, registry: dict[type, Any]) -> None:
     for kind, function in registry.items():
         dispatcher.register(kind, function)
 

@@ -33,8 +33,8 @@ class Offer:
     from_out: bool = False
     is_scattered: bool = False
     is_lent: bool = False  # It is for one look, and must not reach the job.
+    as_imported: frozenset[Any] = frozenset()  # Of a module's variable, the keys that still are.
     was_edited: bool = False  # Its last value was, after the rank assigned its own.
-    first: bytes | None = None  # Of a module's variable, its fingerprint before any change.
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Watch:
     outdated: frozenset[str] = frozenset()  # Edited here after the ranks assigned their own.
     assigns: frozenset[str] = frozenset()  # Those of the outdated that its code may assign.
     in_modules: frozenset[str] = frozenset()  # Variables that only an import has set here.
+    expected: dict[str, bytes] = field(default_factory=dict)  # What the notebook's imports gave.
     is_batch: bool = False  # One of a map's many.
 
 

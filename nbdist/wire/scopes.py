@@ -6,16 +6,16 @@ import functools
 import importlib
 import os
 import sys
-import sysconfig
 from collections.abc import Collection
+from types import FunctionType
 from typing import Any
 
-from nbdist.errors import PACKAGE_FOLDER
-from nbdist.wire import objects
+from nbdist.errors import is_users_file
+from nbdist.wire import definitions, objects
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import GONE
 
-_INSTALLED = (sysconfig.get_path("stdlib"), PACKAGE_FOLDER)
+DEFAULTS = ("__defaults__", "__kwdefaults__")  # A function has these outside its `__dict__`.
 
 
 def path_of(module: str) -> str:
@@ -31,17 +31,11 @@ def modification_time(module: str) -> int:
 
 
 def is_users_module(module: str) -> bool:
-    return module != "__main__" and _is_users_file(path_of(module))
+    return module != "__main__" and is_users_file(path_of(module))
 
 
 def is_users_class(kind: type) -> bool:
     return kind.__module__ == "__main__" or is_users_module(str(kind.__module__))
-
-
-@functools.cache
-def _is_users_file(path: str) -> bool:
-    installed = path.startswith(_INSTALLED) or "-packages" + os.sep in path
-    return path.endswith(".py") and not installed
 
 
 def shown(name: str) -> str:
@@ -55,8 +49,18 @@ def look_up(name: str, namespace: Namespace) -> Any:
     module, _, path = name.partition(":")
     found = sys.modules.get(module, GONE)
     for attribute in path.split("."):
+        if attribute in DEFAULTS and type(found) is FunctionType:
+            return getattr(found, attribute)
+        if attribute == "registry" and definitions.is_dispatcher(found):
+            return _always_the_same(tuple(vars(found)["registry"].items()))
         found = getattr(found, "__dict__", {}).get(attribute, GONE)
     return found
+
+
+@functools.lru_cache
+def _always_the_same(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One object for equal ones, since a new object counts as an assignment."""
+    return items
 
 
 def bind(name: str, value: Any, namespace: Namespace) -> None:
@@ -66,6 +70,8 @@ def bind(name: str, value: Any, namespace: Namespace) -> None:
     module, _, path = name.partition(":")
     *way, attribute = path.split(".")
     owner = functools.reduce(getattr, way, importlib.import_module(module))
+    if attribute == "registry" and definitions.is_dispatcher(owner):
+        return definitions.register(owner, dict(value))
     return delattr(owner, attribute) if value is GONE else setattr(owner, attribute, value)
 
 

@@ -40,7 +40,7 @@ def _set_logging_level(_: Any, level: int) -> None:
         logging.lastResort.setLevel(min(level, logging.WARNING))
 
 
-GRAD_MODE = "grad mode"
+GRAD_MODE, LOGGERS = "grad mode", "loggers"
 _ATTRIBUTES = {
     "backends.cudnn.enabled": True,
     "backends.cudnn.benchmark": False,
@@ -84,7 +84,7 @@ _SWITCHES = {
     **{f"torch.{path}": _attribute(path, default) for path, default in _ATTRIBUTES.items()},
     **{f"{k} attention": _attention(k) for k in ("flash", "mem_efficient", "math", "cudnn")},
     "logging level": _Switch(logging.WARNING, lambda _: logging.root.level, _set_logging_level),
-    "loggers": _Switch({}, lambda _: loggers.read(), lambda _, setups: loggers.apply(setups)),
+    LOGGERS: _Switch({}, lambda _: loggers.read(), lambda _, setups: loggers.apply(setups)),
 }
 DEFAULTS = {name: switch.default for name, switch in _SWITCHES.items()}
 

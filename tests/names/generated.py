@@ -81,9 +81,24 @@ KINDS = {
     "optimizer": _keyed("V = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0)", "V.param_groups[0]['lr']"),
     "module": _keyed("import V", "V.LR"),
     "module's dict": _keyed("import V", "V.OPTIONS['lr']", ("V.OPTIONS", "V['lr']")),
+    "module's import": Kind("import V", "V.imported()", ("V.base.CFG.lr = N",), "V.base.CFG.lr = 0"),
+    "module's default": Kind("import V", "V.default()", ("V.OPTIONS['lr'] = N", "V.options().update(lr=N)"), "V.OPTIONS['lr'] = 0"),
     "module's function": Kind("import V", "V.rate()", ("V.LR = N", "V.configure(N)"), "V.LR = 0"),
 }  # fmt: skip
-MODULE = "LR = 0\nOPTIONS = {'lr': 0}\ndef rate(): return LR\ndef configure(lr):\n    global LR\n    LR = lr\n"
+BASE = "import types\nCFG = types.SimpleNamespace(lr=0)"
+MODULE = """
+import V_base as base
+from V_base import CFG
+LR = 0
+OPTIONS = {'lr': 0}
+def rate(): return LR
+def imported(): return CFG.lr
+def default(options=OPTIONS): return options['lr']
+def options(): return OPTIONS
+def configure(lr):
+    global LR
+    LR = lr
+"""
 
 # How a way to the value is made, under the name W, and then gives the value.
 WAYS = (
@@ -238,7 +253,8 @@ def run_plainly(notebook):
     for rank in range(RANKS):
         namespace = {"rank": rank}
         exec(PRELUDE, namespace)
-        sys.modules.pop(notebook.name, None)
+        for module in (notebook.name, f"{notebook.name}_base"):
+            sys.modules.pop(module, None)
         for index, cell in enumerate(notebook.cells):
             if cell.ranks is None or rank in cell.ranks:
                 with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -268,7 +284,10 @@ unloadable = Unloadable()""")  # fmt: skip
 def compare(kernel, seed, tally):
     notebook = Notebook(seed)
     if "import V" in notebook.kind.make:
-        (kernel.folder / f"{notebook.name}.py").write_text(MODULE)
+        (kernel.folder / f"{notebook.name}.py").write_text(
+            MODULE.replace("V_", f"{notebook.name}_")
+        )
+        (kernel.folder / f"{notebook.name}_base.py").write_text(BASE)
     sys.path_importer_cache.clear()
     sys.path.append(str(kernel.folder))
     try:

@@ -9,8 +9,9 @@ from typing import Any
 
 from nbdist.engine import mapping
 from nbdist.engine.names import merging
+from nbdist.engine.names.adoption import Adoptions
 from nbdist.engine.names.copies import SEARCH, Twin, has_weights
-from nbdist.engine.names.disputes import THE_JOBS, Why, cannot_share, left_behind, overwritten
+from nbdist.engine.names.disputes import THE_JOBS, Why, cannot_share, left_behind
 from nbdist.engine.names.merging import Merge, Verdict
 from nbdist.engine.names.namespace import Origin, RankNames
 from nbdist.errors import TransferError
@@ -45,7 +46,8 @@ class Delivery:
         self._values: Namespace = {}
         self._changes: list[Change] = []
         self._new: list[New] = []
-        self._adopted: dict[int, Twin] = {}
+        self._adoptions = Adoptions(names.copies)
+        self._adopted = self._adoptions.twins
         if self._taken or any(offer.edited for offer in self._offers):
             with self._trial():
                 for buffers in loads:
@@ -183,7 +185,8 @@ class Delivery:
 
     def _load(self, buffers: list[Buffer]) -> None:
         values, changes, new = self._read(buffers)
-        self._adopt(values)
+        for offer in (offer for offer in self._taken if offer.name in values):
+            self._adoptions.consider(offer, self._value(offer.name), values[offer.name])
         twins = {**self._twins, **self._adopted} if self._adopted else self._twins
         doubles = [
             item
@@ -196,19 +199,6 @@ class Delivery:
         self._values.update(values)
         self._changes += changes
         self._new += new
-
-    def _adopt(self, values: Namespace) -> None:
-        """A module's own dict becomes the twin, since other modules may have imported it."""
-        for offer in self._taken:
-            own = self._value(offer.name)
-            is_new = offer.root not in self._twins and not offer.is_lent
-            if ":" in offer.name and offer.root and is_new:
-                form = self._copies.outliner.form(own)
-                fits = type(own) is type(values.get(offer.name)) and form is not Form.CODE
-                if fits and id(own) not in self._copies.table.by_id:
-                    twin = self._adopted[offer.root] = Twin(offer.root, form, -1, offer.name)
-                    twin.pin = own
-                    self._notes += overwritten(offer, own, self._namespace)
 
     def _without(
         self, doubles: list[New], values: Namespace, changes: list[Change], new: list[New]
@@ -256,16 +246,13 @@ class Delivery:
 
     def commit(self) -> m.Receipt:
         names, taken = self._names, {offer.name for offer in self._taken if not offer.is_lent}
-        notes = self._notes + left_behind(
-            taken, self._namespace, self._values, self._request.remade
-        )
-        merged = {merge.change.number for merge in self._merges}
-        edited = {
-            n for n, o in names.origins.items() if merged and not merged.isdisjoint(o.numbers)
-        }
-        mapping.keep_for_open_maps(taken, edited)
+        notes = self._notes + self._adoptions.notes
+        notes += left_behind(taken, self._namespace, self._values, self._request.remade)
+        for earlier in mapping.open_maps():
+            names.keep_for(earlier, taken, [merge.twin for merge in self._merges])
         displaced = self._unmerged | {o.name for o in self._taken if o.was_edited} & taken
-        names.disputes.outdate(displaced, list(self._adopted.values()))
+        staying = self._adoptions.staying() | {id(item.value) for item in self._new}
+        names.disputes.outdate(displaced | {twin.name for twin in self._adopted.values()}, staying)
         added = self._add_twins()
         strays = list(self._strays())
         alive = [merge.twin.get() for merge in self._merges]  # A view may outlive the name.
@@ -282,6 +269,7 @@ class Delivery:
             self._copies.settle(twin, digest)
         for twin in restored:
             self._copies.settle(twin)
+        self._adoptions.put_back()
         names.disputes.names.update(self._kept | dict.fromkeys(self._unmerged, Why.TAKEN))
         for offer in (offer for offer in self._offers if not offer.is_lent):
             names.seen[offer.key] = offer.stamp

@@ -12,8 +12,7 @@ from nbdist.values import kinds
 from nbdist.wire import fetching, scopes
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import Form
-from nbdist.wire.offers import Offer, Watch
-from nbdist.wire.survey import fingerprint
+from nbdist.wire.offers import Watch
 from nbdist.wire.twins import reach
 
 _SEARCH = 200_000
@@ -74,10 +73,9 @@ class Disputes:
     def call_ended(self) -> None:
         self.told, self._outdated = frozenset(), {}
 
-    def outdate(self, replaced: set[str], adopted: list[Twin]) -> None:
+    def outdate(self, replaced: set[str], staying: set[int]) -> None:
         """Other values may hold parts of these, which the rank made and the notebook's displace."""
-        staying = {id(twin.get()) for twin in adopted}
-        for name in replaced | {twin.name for twin in adopted}:
+        for name in replaced:
             self._fall_behind((p for p in self.own_parts(name) if id(p) not in staying), name)
 
     def _fall_behind(self, parts: Iterable[Any], name: str) -> None:
@@ -155,16 +153,6 @@ def left_behind(
         and name not in remade
         and value is not old
         and _is_built_on(value, old)
-    ]
-
-
-def overwritten(offer: Offer, own: Any, namespace: Namespace) -> list[str]:
-    """A note if the rank has changed this variable of a module, which has no twin to merge with."""
-    if offer.first is None or fingerprint(own, namespace) == offer.first:
-        return []
-    return [
-        f"both sides changed `{scopes.shown(offer.name)}`, and the notebook's has replaced the "
-        "ranks'. Make their change again in a %%prun cell"
     ]
 
 

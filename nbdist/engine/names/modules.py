@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbdist.engine.adapters.patching import after_import
+from nbdist.wire import as_imported
 from nbdist.wire.messages import Reloading
 from nbdist.wire.scopes import is_users_module, look_up, modification_time
 
@@ -28,7 +29,8 @@ class ModuleVariables:
                 after_import(name.partition(":")[0], functools.partial(self._remember, name))
 
     def _remember(self, name: str, module: object) -> None:
-        self._first[name] = self._glimpse(look_up(name, {}))
+        self._glimpse(value := look_up(name, {}))  # The first read makes each `__dict__`.
+        self._first[name] = self._glimpse(value)
 
     def changed(self, names: Iterable[str]) -> frozenset[str]:
         imported = (name for name in names if self._first.get(name) is not None)
@@ -65,7 +67,8 @@ class UserModules:
             elif reloading.everything:
                 from IPython.extensions.autoreload import superreload
 
-                superreload(sys.modules[name], importlib.reload, self._old_objects)
+                if not (reloading.patches and self._patch(name)):
+                    superreload(sys.modules[name], importlib.reload, self._old_objects)
                 self._modified[name] = now
             elif (name, now) not in self._reported:
                 self._reported.add((name, now))
@@ -74,3 +77,15 @@ class UserModules:
                     "Use %load_ext autoreload and %autoreload 2, or %nbdist restart"
                 )
         return notes
+
+    def _patch(self, name: str) -> bool:
+        """As in the notebook, the module's variables then stay as they are."""
+        from IPython.extensions.deduperreload.deduperreload import DeduperReloader
+
+        if (module := as_imported.modules.get(name)) is None:
+            return False
+        patcher = DeduperReloader()
+        patcher.source_by_modname[name] = module.source
+        is_patched = patcher.maybe_reload_module(sys.modules[name])
+        as_imported.modules[name] = module._replace(source=patcher.source_by_modname[name])
+        return is_patched

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+from nbdist.engine.earlier import Earlier
 from nbdist.engine.names.copies import SEARCH, Copies, Twin
 from nbdist.engine.names.disputes import Disputes
 from nbdist.engine.names.fetched import Links
@@ -106,6 +107,14 @@ class RankNames:
             self.seen[one.key] = one.stamp
             self.disputes.names.pop(one.name, None)
         self._next_search *= not fetched
+
+    def keep_for(self, earlier: Earlier, replaced: set[str], changing: list[Twin]) -> None:
+        """An open map must not see what a delivery is about to do."""
+        inside = {n: self.copies.of(self.origins.get(n, Origin()).numbers) for n in earlier.names}
+        edited = {name for name, twins in inside.items() if not set(twins).isdisjoint(changing)}
+        earlier.keep_names(replaced, edited | {twin.name for twin in changing})
+        twins = (twin for name in edited for twin in inside[name] if twin.form is Form.CODE)
+        earlier.keep_definitions(twin.get() for twin in twins)
 
     def visible(self) -> list[str]:
         """The names that `%whos` would list."""

@@ -10,15 +10,16 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
+from nbdist.engine import mapping
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.mailroom import Mailroom
 from nbdist.engine.names.delivery import Delivery
 from nbdist.engine.names.modules import UserModules
 from nbdist.engine.names.namespace import RankNames
 from nbdist.errors import TransferError
+from nbdist.wire import definitions, switches
 from nbdist.wire import messages as m
-from nbdist.wire import switches
-from nbdist.wire.scopes import shown
+from nbdist.wire.scopes import look_up, shown
 from nbdist.wire.twins import without_collections
 
 
@@ -35,6 +36,8 @@ class Receiver:
         """The names are bound all together, after the last point at which users' code can fail."""
         self._names.confirm(request.fetched)
         if request.surroundings is not None:
+            for earlier in mapping.open_maps():
+                earlier.keep_surroundings(request.surroundings)
             _adopt(request.surroundings)
         importlib.invalidate_caches()
         offered = sorted(f"`{shown(offer.name)}`" for offer in request.offers if offer.name)
@@ -65,6 +68,9 @@ class Receiver:
         for module in request.imports:
             with contextlib.suppress(ImportError):  # It was only a guess.
                 importlib.import_module(module)
+        for cached in (look_up(name, {}) for name in request.cleared):
+            if definitions.is_cached(cached):
+                cached.cache_clear()
         loads = [self._mail.open(parcel) for parcel in request.parcels]
         return notes, Delivery(self._names, request, loads).commit
 

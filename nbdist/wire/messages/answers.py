@@ -49,6 +49,7 @@ class Done:
     profile: bytes = b""
     after_destroy: bool = False  # A script believes that it has ended the process group.
     operations: tuple[Operation, ...] = ()  # Its last collectives, on NCCL only.
+    trained: frozenset[tuple[int, ...]] = frozenset()  # The shapes of its arguments' weights.
 
     @property
     def value_follows(self) -> bool:

@@ -38,6 +38,7 @@ class Surroundings:
 class Reloading(NamedTuple):
     everything: bool = False  # As under %autoreload.
     files: frozenset[tuple[str, int]] = frozenset()  # Modules, each with its file's time.
+    patches: bool = False  # Where it can, IPython 9 replaces only what was edited.
 
 
 _NO_RELOADING, _NO_WATCH = Reloading(), Watch()
@@ -53,6 +54,7 @@ class Deliver(Request[Receipt]):
     stamp: int = 0  # The call's. An Interrupt with this stamp ends the delivery with a refusal.
     fetched: tuple[Fetched, ...] = ()
     remade: frozenset[str] = frozenset()  # The call assigns these names.
+    cleared: tuple[str, ...] = ()  # The modules' functions whose caches the notebook has cleared.
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Run(Request[Done]):
     cell: Cell | None = None
     parcels: tuple[Parcel, ...] = ()  # (function, args, kwargs), then the rank's own arguments.
     passes_local_rank: bool = False
+    has_models: bool = False  # In the function or its arguments.
     returns: bool = True  # Send the value back.
     lends: bool = False  # Leave its large buffers where they are, until they are released.
     displays: bool = False  # Show the value.
