@@ -102,7 +102,9 @@ def _record(name: str, source: str, literals: dict[str, tuple[Any]]) -> None:
 def unchanged_keys(name: str, value: Any) -> frozenset[Any]:
     """Those of a variable's keys or attributes that are still as the import left them."""
     old = first(name)
-    keys = _keys(value).items() & old.keys.items() if old and old.keys else ()
+    keys = (
+        _keys(value).items() & old.keys.items() if old and old.keys and old.id == id(value) else ()
+    )
     return frozenset(key for key, known in keys if known)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin
+from nbdist.engine.names.differences import is_per_process
 from nbdist.wire import as_imported, objects, scopes
 from nbdist.wire.as_imported import digest
 from nbdist.wire.offers import Offer
@@ -45,9 +46,11 @@ class Adoptions:
 
 
 def _own_keys(offer: Offer, own: Any, new: Any) -> dict[Any, Any]:
-    """What each side's import made in its own way, and neither has changed, as `cfg.rank`."""
+    """What each side's import made of its own place, and neither has changed, as `cfg.rank`."""
     keys = offer.as_imported & as_imported.unchanged_keys(offer.name, own)
-    ours, theirs = (objects.contents(own), objects.contents(new)) if keys else ({}, {})
+    if not (keys and is_per_process(offer.name)):
+        return {}
+    ours, theirs = objects.contents(own), objects.contents(new)
     return {key: ours[key] for key in keys if digest(ours[key]) != digest(theirs.get(key))}
 
 

@@ -39,7 +39,7 @@ def notes(request: Run, changed: Collection[str]) -> list[str]:
                 found += [] if request.reloading.everything else [_SOURCE.format(name=name)]
         elif (first := as_imported.first(name)) and first.digest not in (None, expected):
             is_same = as_imported.digest(scopes.look_up(name, {})) == expected
-            if not (is_same or name in changed or _is_per_process(name)):
+            if not (is_same or name in changed or is_per_process(name)):
                 found.append(_VALUE.format(name=scopes.shown(name)))
     return found
 
@@ -47,7 +47,7 @@ def notes(request: Run, changed: Collection[str]) -> list[str]:
 _digest = functools.lru_cache(maxsize=256)(digest_of)
 
 
-def _is_per_process(name: str) -> bool:
+def is_per_process(name: str) -> bool:
     sources = tuple(module.source for module in list(as_imported.modules.values()))
     words = _words_behind(name.partition(":")[2].partition(".")[0], sources)
     is_a_time = type(scopes.look_up(name, {})) is float and not _CLOCKS.isdisjoint(words)
