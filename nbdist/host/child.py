@@ -24,6 +24,7 @@ from nbdist.wire.sockets import EVENT, HEADER, IN_ORDER, QUESTION
 # Forking a keeper that has imported torch starts a rank in milliseconds. Only Linux allows it.
 FORKS = sys.platform == "linux"
 _PIPE_BYTES = 1 << 20
+_READ_BYTES = 1 << 16  # For a larger buffer, each read would map fresh memory.
 _TAIL_CHARACTERS = 4000
 _TELL_SECONDS = 3
 
@@ -92,7 +93,7 @@ class Child:
         """False once the rank has closed its end."""
         while True:
             try:
-                data = self.events.recv(_PIPE_BYTES)
+                data = self.events.recv(_READ_BYTES)
             except BlockingIOError:
                 return True
             except ConnectionError:

@@ -156,6 +156,8 @@ def sent_afresh(ledger: Ledger, names: Collection[str], ranks: Iterable[int]) ->
     notes = {}
     for rank in ranks:
         account, nodes = ledger.accounts[rank], ledger.observer.table.by_number
+        if not account.parted:
+            continue
         back = filter(None, map(nodes.get, account.parted.keys() & account.versions.keys()))
         differing = {node for node in back if _would_differ(node, account.parted[node.number])}
         for name in names if differing else ():

@@ -67,6 +67,8 @@ class ModuleSettings:
 
         It goes from function to function through the user's modules, by the names in each.
         """
+        if not (homes := {x for x in homes if scopes.is_users_module(x.partition(":")[0])}):
+            return set()
         tables: dict[str, Any] = {}  # Modules and classes, by the prefix of their names.
         seen: set[str] = set()
         variables: set[str] = set()
@@ -99,9 +101,9 @@ class ModuleSettings:
                     tables.setdefault(f"{part.__module__}:{part.__qualname__}.", part)
 
         for home in homes:
-            if scopes.is_users_module(module := home.partition(":")[0]):
-                meet_one(sys.modules[module])
-                meet(self._observer.value(home) if ":" in home else None)
+            module, _, path = home.partition(":")
+            tables[f"{module}:"] = sys.modules[module]
+            meet(self._observer.value(home) if path else None)
         while names := {p + w for p, t in tables.items() for w in vars(t).keys() & words} - seen:
             seen |= names
             for name in names:

@@ -231,6 +231,7 @@ class Dispatcher:
     def start_and_wait(self, call: Call) -> Outcome:
         try:
             self.start(call)
+            self.watchlist.add(call)
             return self.wait(call)
         except KeyboardInterrupt:  # It came before `wait` took over the stop button.
             loop.schedule(self.supervisor.stop_and_wait([call], Cause.BUTTON)).result()
@@ -238,7 +239,6 @@ class Dispatcher:
 
     def run(self, call: Call) -> PerRank[Any]:
         with self._listed(call):
-            self.watchlist.add(call)
             return self.result(call, self.start_and_wait(call))
 
     @contextlib.contextmanager

@@ -113,6 +113,9 @@ class Machine:
                 call.error = call.error or NbdistError(state.why)
                 self._end(call)
             return
+        is_calm = state.health is Health.READY and not state.queue and state.aside is None
+        if is_calm and state.active and all(call.is_left_to_run for call in state.active):
+            return  # As after most events.
         for call in [c for c in state.queue if c.stops]:
             # The caller's next plan must know of the death that its stop caused.
             if call.released or not any(state.ranks[rank].doomed for rank in call.killed):

@@ -128,6 +128,12 @@ class CallState:
         return not (self.order.any_rank or self.order.now)
 
     @property
+    def is_left_to_run(self) -> bool:
+        """Whether its ranks are at work, and nobody wants it at a step boundary."""
+        is_wanted = self.paused or self.gathering or self.lands_by is not None
+        return bool(self.moving or self.working) and not is_wanted
+
+    @property
     def must_end(self) -> bool:
         return bool(self.stops or self.error or (self.deaths and not self.order.solo))
 

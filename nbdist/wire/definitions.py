@@ -90,7 +90,7 @@ def _scopes(code: CodeType) -> Iterator[CodeType]:
 
 def remember_source(filename: str, lines: list[str]) -> None:
     """Let tracebacks, `inspect` and compilers such as TorchScript find these lines."""
-    if lines and not os.path.exists(filename):
+    if lines and (filename.startswith("<") or not os.path.exists(filename)):
         linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 

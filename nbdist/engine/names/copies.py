@@ -21,7 +21,7 @@ from nbdist.wire.outline import Outliner, digest_of, inert_digest
 from nbdist.wire.twins import Entry, Table, reach
 
 _KEYS = 1024  # A larger dict or list is not compared key by key, and a glance sees only its ends.
-_SAMPLES, _SAMPLED_ARRAYS = 512, 32
+_SAMPLES, _SAMPLED_ARRAYS = 128, 32
 _WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
 _CONTAINERS: tuple[type[Any], ...] = (dict, list, set, deque)
 _EMPTY = (digest_of({}), digest_of([]))
