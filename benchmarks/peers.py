@@ -76,12 +76,15 @@ def cell_times(notebook, code, repeats, check=lambda cell: True):
 def measure_toolkit(name, how):
     print(f"measuring {name}", file=sys.stderr)
     starts = results["start to first all-reduce"][name] = []
-    for attempt in range(STARTS):
+    floors = results["start to first all-reduce"].setdefault("floor", [])
+    count = STARTS * (3 if name == "nbdist" else 1)
+    for attempt in range(count):
+        floors += bare_start() if name == "nbdist" else []
         with kernel() as notebook:
             notebook.run(f"from benchmarks import workloads as w\nport = {free_port()}")
             starts += timed(lambda: notebook.run(f"{how['start']}\n{how['group']}"), bool, 1, 0)
             assert notebook.eval("list(totals)") == [2, 2]
-            if attempt == STARTS - 1:
+            if attempt == count - 1:
                 measure_running(name, how, notebook)
             notebook.run(how["stop"])
 
@@ -122,13 +125,13 @@ def measure_idle(notebook):
 
 
 def measure_training(notebook):
-    """In short turns, so that a change in the machine's speed hits both alike."""
+    """In turns, so that a change in the machine's speed hits both alike."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", workloads.__file__]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     rates = {"nbdist": [], "floor": []}
     with subprocess.Popen(torchrun, env=ENVIRONMENT, **pipes) as script:
-        for _ in range(31):
+        for _ in range(21):
             print(file=script.stdin, flush=True)
             rates["floor"].append(float(script.stdout.readline()))
             notebook.run("widget = pool.widget()\ndisplay(widget)")
@@ -162,19 +165,20 @@ def measure_speed_up(notebook):
     )
 
 
-def measure_floors():
+def bare_start():
     def two_bare_processes():
         code = f"import os, benchmarks.workloads as w; print(w.first_all_reduce({{}}, {port}), flush=True); os._exit(0)"
         running.extend(python(code.format(rank)) for rank in range(2))
         return [float(process.stdout.readline()) for process in running]
 
-    starts = results["start to first all-reduce"]["floor"] = []
-    for _ in range(STARTS):
-        port, running = free_port(), []
-        starts += timed(two_bare_processes, lambda totals: totals == [2, 2], 1, 0)
-        for process in running:
-            process.communicate()
+    port, running = free_port(), []
+    times = timed(two_bare_processes, lambda totals: totals == [2, 2], 1, 0)
+    for process in running:
+        process.communicate()
+    return times
 
+
+def measure_floors():
     data, read = workloads.payload(256), workloads.read
     results["send 256 MiB to both"]["floor"] = timed(
         lambda: read(data.clone()), lambda r: r == 2, 5

@@ -53,7 +53,7 @@ def monte_carlo(seed):
     return sum(int((x * x + y * y < 1).sum()) for x, y in points)
 
 
-def ddp_steps_per_second(device="cpu", steps=100):
+def ddp_steps_per_second(device="cpu", steps=300):
     torch.manual_seed(0)
     layers = [torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(device))

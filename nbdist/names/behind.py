@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from nbdist.names.accounts import Account, Link, Parting
+from nbdist.names.accounts import Account, Parting
 from nbdist.names.ledger import Ledger
 from nbdist.names.observer import Binding, Node
 from nbdist.names.scope import look_for
@@ -181,8 +181,8 @@ def _copies_in(ledger: Ledger, name: str, rank: int) -> list[Node]:
     account = ledger.accounts[rank]
     look = look_for(ledger.observer.bindings.get(name), rank)
     groups = [look.group] if look and account.taken.get(name) == look.key else []
-    if name in account.assigned:
-        groups = list(account.held.get(name, Link()).groups)
+    if name in account.assigned:  # The rank may not have looked through it yet.
+        groups = list((account.held[name] | account.since).groups) if name in account.held else []
     return [node for group in groups for node in group.nodes if node.get() is not None]
 
 

@@ -15,11 +15,12 @@ from typing import Any
 
 from nbdist.names.observer import Observer
 from nbdist.wire import as_imported, definitions, scopes
-from nbdist.wire.objects import ATOMS, GONE
+from nbdist.wire.objects import ATOMS
 from nbdist.wire.outline import digest_of
 from nbdist.wire.twins import reach
 
 _NEAR = 300
+_NAMED = (type, FunctionType, ModuleType)
 
 
 class ModuleSettings:
@@ -76,14 +77,12 @@ class ModuleSettings:
         def meet(value: Any) -> None:
             """With what it holds, as a decorator's wrapper or a `partial` does."""
             inside = reach([value], _NEAR).values()
-            named = (type, FunctionType, ModuleType)
-            for part in {
-                id(x if issubclass(type(x), named) else type(x)): x for x in inside
-            }.values():
+            parts = (x if issubclass(type(x), _NAMED) else type(x) for x in inside)
+            for part in {id(part): part for part in parts}.values():
                 meet_one(part)
 
         def meet_one(value: Any) -> None:
-            home = value.__name__ if isinstance(value, ModuleType) else _module_of(value)
+            home = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
             if not scopes.is_users_module(home):
                 return
             tables.setdefault(f"{home}:", sys.modules[home])
@@ -152,17 +151,12 @@ _digest_of_source = functools.lru_cache(maxsize=256)(digest_of)
 _PROCESS_BOUND = {"sys", "os", "builtins", "torch", "logging", "nbdist", "__main__"}
 
 
-def _module_of(value: Any) -> str:
-    named = isinstance(value, (type, FunctionType))
-    return str((value if named else type(value)).__module__)
-
-
 def _definitions(value: Any) -> Iterator[Any]:
-    """The classes and functions whose code may run when this value is used."""
+    """The classes and functions whose code may run when this one is used."""
     if type(value) is FunctionType:
         yield value
-    elif value is not GONE and not isinstance(value, ModuleType):
-        for cls in (value if isinstance(value, type) else type(value)).__mro__:
+    elif isinstance(value, type):
+        for cls in value.__mro__:
             if scopes.is_users_module(str(cls.__module__)):
                 yield cls
                 members: list[Any] = [

@@ -24,7 +24,7 @@ from nbdist.wire.twins import reach
 _OBJECTS, _BYTES, _KEYS = 5000, 64 << 20, 256
 
 
-@dataclass
+@dataclass(eq=False)
 class First:
     """All the names of one object share it."""
 
@@ -43,20 +43,33 @@ class Module(NamedTuple):
 
 modules: dict[str, Module] = {}
 _homes: dict[int, str] = {}  # The first name of each mutable value, by id.
+_importing: list[str] = []
 
 
 @contextlib.contextmanager
 def recording(name: str, path: str) -> Iterator[None]:
     """Around an import. What it does to other modules' variables counts as their import too."""
-    source, edited = "", set()
+    source, others, edited = "", [], set()
+    is_outermost, known = not _importing, set(modules)
     with contextlib.suppress(Exception):  # No value may fail the user's import.
         source = _read(path)
-        edited = {id(old) for _, old in _changed(source)}
-    yield
+        words = set(re.findall(r"\w+", source)) if is_outermost else ()
+        others = [other for other in known - {name} if other.rpartition(".")[2] in words]
+        edited = {first(variable) or variable for variable, _ in _changed(others)}
+    _importing.append(name)
+    try:
+        yield
+    finally:
+        _importing.remove(name)
+    with contextlib.suppress(Exception):
+        others += modules.keys() - known if is_outermost else ()
+        for variable, value in _changed(others):
+            if (old := first(variable)) is None and variable not in edited:
+                modules[variable.partition(":")[0]].variables[variable] = _first(value)
+            elif old is not None and old not in edited:
+                vars(old).update(vars(_first(value)))
     with contextlib.suppress(Exception):
         modules.pop(name, None)
-        for value, old in _changed(source):
-            vars(old).update({} if id(old) in edited else vars(_first(value)))
         _record(name, source, {})
 
 
@@ -70,14 +83,13 @@ def _read(path: str) -> str:
         return file.read()
 
 
-def _changed(source: str) -> Iterator[tuple[Any, First]]:
-    """The variables that this source names, and that are no longer as they were imported."""
-    words = set(re.findall(r"\w+", source))
-    for name, module in list(modules.items()):
-        for variable, old in module.variables.items() if name.rpartition(".")[2] in words else ():
-            if old.digest and words.issuperset(variable.partition(":")[2].split(".")):
-                value = scopes.look_up(variable, {})
-                yield from [(value, old)] * (digest(value) != old.digest)
+def _changed(names: list[str]) -> Iterator[tuple[str, Any]]:
+    """Those variables of these modules that are new, or no longer as they were imported."""
+    for name in sys.modules.keys() & names:
+        for variable, value in _variables(sys.modules[name], f"{name}:"):
+            old = first(variable)
+            if not definitions.is_cached(value) and (not old or old.digest):
+                yield from [(variable, value)] * (not old or digest(value) != old.digest)
 
 
 def _record(name: str, source: str, literals: dict[str, tuple[Any]]) -> None:

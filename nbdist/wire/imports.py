@@ -18,11 +18,16 @@ class _Finder:
             loader: Any = spec.loader
 
             def exec_module(module: ModuleType) -> None:
-                del loader.exec_module  # The module keeps its loader, which must still pickle.
+                vars(loader).pop("exec_module", None)  # The module keeps its loader, to be pickled.
                 from nbdist.wire import as_imported
 
-                with as_imported.recording(name, loader.path):
-                    loader.exec_module(module)
+                try:
+                    with as_imported.recording(name, loader.path):
+                        loader.exec_module(module)
+                except BaseException as error:
+                    # Without this frame, Python also leaves its own out of the traceback.
+                    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                    raise
 
             loader.exec_module = exec_module
         return spec

@@ -164,6 +164,25 @@ for lr in (1, 2, 3):
     assert "both sides" not in kernel.run(write(kernel, code, **sources)).stderr
 
 
+@pytest.mark.parametrize("imports", ["import train", "import config, train"])
+def test_what_one_import_sets_in_another_module_stays_each_ranks_own(kernel, imports):
+    config = """
+import os, types
+cfg = types.SimpleNamespace(place=None)
+def setup():
+    global NEW
+    NEW = cfg.place = int(os.environ.get("RANK", 9))"""
+    train = "import config\nconfig.setup()\ndef read(_): return config.cfg.place + config.NEW"
+    code = f"{imports}\nassert pool.run(train.read) == [0, 2]"
+    quietly(kernel, write(kernel, code, config=config, train=train))
+
+
+def test_an_error_in_an_import_shows_only_the_users_frames(kernel):
+    cell = kernel.run(write(kernel, "import train", train="1 / 0"), "ZeroDivisionError")
+    assert "1 / 0" in cell.traceback
+    assert not re.search("frozen|imports.py|contextlib", cell.traceback)
+
+
 def test_a_registry_that_imports_and_the_notebook_fill_needs_no_note(kernel):
     registry = "ALL = {}\nclass Base:\n    def __init_subclass__(cls): ALL[cls.__name__] = cls"
     models = (
@@ -203,7 +222,7 @@ def read(_): return SEED + (START < 0)"""
 def test_a_file_that_was_edited_before_the_ranks_imported_it_is_told(kernel):
     kernel.run(write(kernel, "import train as last", train="def read(_): return 1"))
     kernel.run("_ = __import__('pathlib').Path(last.__file__).write_text('def read(_): return 22')")
-    assert "was edited after the notebook imported it" in kernel.run("pool.run(last.read)").stderr
+    assert "imported another version" in kernel.run("pool.run(last.read)").stderr
     quietly(kernel, "importlib.reload(last)\nassert pool.run(last.read) == [22, 22]")
 
 

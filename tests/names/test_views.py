@@ -58,7 +58,11 @@ def test_a_write_to_the_view_is_told_to_a_reader_of_the_whole(kernel):
     assert "`whole` shares memory with `part`" in kernel.run("%%prun\nwhole;").text
 
 
-def test_a_view_inside_the_ranks_own_value_is_told(kernel):
+@pytest.mark.parametrize("next_search", ["float('inf')", "0.0"])
+def test_a_view_inside_the_ranks_own_value_is_told(kernel, next_search):
+    kernel.run(
+        f"%%prun\n__import__('nbdist').engine.names.namespace.RankNames.current._next_search = {next_search}"
+    )
     kernel.run("whole = torch.zeros(4); part = whole[:2]")
     quietly(kernel, "%%prun\nloader = torch.utils.data.DataLoader(part)")
     quietly(kernel, "%%prun\nwhole.add_(1);")

@@ -24,8 +24,8 @@ _VALUE = (
     "`{name} = {name}` in an ordinary cell sends the notebook's"
 )
 _SOURCE = (
-    "module `{name}` was edited after the notebook imported it, and the ranks run the new version. "
-    "importlib.reload({name}) gives it to the notebook too"
+    "the ranks imported another version of `{name}` than the notebook has. If you have edited it, "
+    "importlib.reload({name}) gives the notebook the new one too"
 )
 
 
