@@ -109,7 +109,7 @@ class Account:
         groups = (
             g for link in links for g in link.groups if any(n.number == number for n in g.nodes)
         )
-        return [Link(frozenset(groups))] if links else []
+        return [Link(found)] if (found := frozenset(groups)) else []
 
     def links(self, name: str, look: Look | None) -> list[Link]:
         """All that the rank's value of this name may hold, beside what the notebook's does."""

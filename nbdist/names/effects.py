@@ -118,6 +118,7 @@ class _Reading(Resolver):
 
     def _read_inside(self, owner: Any, depth: int) -> None:
         """The variables of a module, or of a class in one, as in `settings.LR`."""
+        self._effects.modules.was_read(owner)
         if depth and issubclass(type(owner), (ModuleType, type)):
             for attribute in self._program.attributes & vars(owner).keys():
                 home = home_of(owner, attribute)
@@ -149,7 +150,7 @@ class _Reading(Resolver):
 
     def _assigned(self, name: str, sure: bool) -> None:
         if ":" in name:
-            self._effects.modules.was_set(name)
+            self._effects.modules.was_set(name, by_module=bool(self._prefix))
         self._observer.assigned(name, surely=sure)
 
     def _write(self, owners: list[Found], key: Any, sure: bool, *, is_attribute: bool) -> None:
@@ -164,7 +165,9 @@ class _Reading(Resolver):
                 continue
             self._effects.cached_edits.update(_caches_of(owner.value))
             if owner.home:
-                self._effects.modules.was_set(owner.home)
+                is_whole = self._observer.value(owner.home) is owner.value and not owner.inside
+                where = key if is_whole else ...
+                self._effects.modules.was_set(owner.home, where, by_module=bool(self._prefix))
             self._observer.wrote(owner.value, key, sure and not owner.inside, inside=owner.inside)
 
     def _write_item(self, owners: list[Found], index: ast.expr, sure: bool) -> None:

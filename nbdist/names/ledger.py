@@ -14,7 +14,7 @@ from typing import Any
 from nbdist.errors import SpecError
 from nbdist.names.accounts import Account, Claim, Link, Shipment
 from nbdist.names.looks import spare_jobs
-from nbdist.names.modules import ModuleSettings
+from nbdist.names.modules import ModuleSettings, is_of_interest
 from nbdist.names.observer import EVERY_RANK, Binding, Look, Observer
 from nbdist.names.packing import Packer, pack_given
 from nbdist.names.reads import Usage
@@ -174,7 +174,7 @@ class Ledger:
         return packages
 
     def _describe(self, plan: Plan, scope: Scope, usage: Usage, written: set[str]) -> None:
-        reads = frozenset(usage.reads | usage.may_read | {n for n in scope.names if ":" in n})
+        reads = frozenset(usage.reads | usage.may_read | scope.settings)
         plan.observed = frozenset(written | scope.bindings.keys())
         plan.link = scope.link()
         numbers = frozenset(node.number for group in scope.groups for node in group.nodes[:2000])
@@ -186,8 +186,9 @@ class Ledger:
             numbers,
             outdated,
             outdated & scope.writes,
-            frozenset(scope.in_modules - scope.names),
+            frozenset(filter(is_of_interest, scope.in_modules - scope.names)),
             self.modules.expected(scope.in_modules, scope.homes),
+            self.modules.withheld(scope.in_modules),
         )
         looks = (look_for(scope.bindings.get(name), EVERY_RANK) for name in usage.stored_into)
         plan.stored_into = frozenset(

@@ -9,11 +9,14 @@ from __future__ import annotations
 import enum
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 from nbdist.names.observer import Observer
+from nbdist.names.own_state import PLACE, OwnState, own_state
+from nbdist.values import kinds
 from nbdist.wire import as_imported, definitions, scopes
 from nbdist.wire.objects import ATOMS
 from nbdist.wire.outline import digest_of
@@ -31,14 +34,31 @@ class ModuleSettings:
         self.cleared: dict[str, int] = {}  # Cached functions, each with the stamp of its clearing.
         self._first: dict[str, bytes] = {}  # When it was first reached, if its import gave none.
         self._checked: dict[str, int] = {}
+        self._unread: dict[int, set[str]] = {}  # Large ones, by id, not read since their last hash.
+        self._keys: defaultdict[str, set[Any]] = defaultdict(set)  # Written. `...` is any.
 
-    def was_set(self, name: str) -> None:
-        """The notebook's code assigned it or wrote into it."""
+    def was_set(self, name: str, key: Any = ..., *, by_module: bool = False) -> None:
+        """The notebook's code assigned it or wrote into it, or called a module's code that did."""
         module = name.partition(":")[0]
         if scopes.is_users_module(module):
-            self._set.add(name)
+            if not (by_module and _is_per_process(name)):
+                self._set.add(name)
+                self._keys[name].add(key)
         elif module.partition(".")[0] not in _PROCESS_BOUND:
             self._set.update([name] * (type(self._observer.value(name)) in ATOMS))
+
+    def was_read(self, value: Any) -> None:
+        self._unread.pop(id(value), None)
+
+    def unchanged_keys(self, name: str) -> frozenset[Any] | None:
+        keys = as_imported.unchanged_keys(name, self._observer.value(name))
+        written = self._keys.get(name, set())
+        return None if keys is None or ... in written else keys - written
+
+    def withheld(self, variables: set[str]) -> tuple[str, ...]:
+        placed = sorted(n for n in variables - self._set if _attribute(n) in _state(n).placed)
+        firsts = ((name, as_imported.first(name)) for name in placed)
+        return tuple(n for n, x in firsts if not x or x.id != id(self._observer.value(n)))
 
     def was_reloaded(self, module: str) -> None:
         self.reloaded |= {(module, scopes.modification_time(module))}
@@ -121,8 +141,13 @@ class ModuleSettings:
 
     def _has_changed(self, name: str, value: Any) -> bool:
         first = as_imported.first(name)
-        if _is_own(name):
+        if _is_own(name) or _is_per_process(name) or kinds.is_random_generator(value):
             return False
+        if first and not first.digest and first.id == id(value) and type(value) not in ATOMS:
+            unread = self._unread.setdefault(id(value), set())
+            if name in unread and id(value) not in self._observer.table.by_id:
+                return False
+            unread.add(name)
         if (now := as_imported.digest(value)) is None:
             return False
         if first is None and name.partition(":")[0] in as_imported.modules:
@@ -138,10 +163,11 @@ class ModuleSettings:
 
     def expected(self, variables: set[str], homes: set[str]) -> dict[str, bytes]:
         """What the ranks' own imports should have given. A module's own name is for its source."""
-        firsts = ((n, as_imported.first(n)) for n in variables - self._set if not _is_private(n))
+        plain = (name for name in variables - self._set if not _is_private(name))
+        firsts = ((n, as_imported.first(n)) for n in plain if not _is_per_process(n))
         found = {name: x.digest for name, x in firsts if x and x.digest and x.is_data}
         for name in {home.partition(":")[0] for home in homes | variables}:
-            if (module := as_imported.modules.get(name)) and module.source:
+            if (module := as_imported.modules.get(name)) and not module.is_late:
                 found[name] = _digest_of_source(module.source)
         return found
 
@@ -167,6 +193,25 @@ def _definitions(value: Any) -> Iterator[Any]:
 
 
 _METHODS = (staticmethod, classmethod)
+
+
+def is_of_interest(name: str) -> bool:
+    """Whether the notebook should hear that the ranks have changed it."""
+    return not (_attribute(name) in _state(name).lazy or PLACE.search(_attribute(name)))
+
+
+def _is_per_process(name: str) -> bool:
+    state = _state(name)
+    return _attribute(name) in state.lazy or _attribute(name) in state.placed
+
+
+def _state(name: str) -> OwnState:
+    module = as_imported.modules.get(name.partition(":")[0])
+    return own_state(module.source if module else "")
+
+
+def _attribute(name: str) -> str:
+    return name.partition(":")[2]
 
 
 def _is_own(name: str) -> bool:

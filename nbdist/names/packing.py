@@ -12,7 +12,7 @@ from nbdist.names.observer import EVERY_RANK, Binding, Look, Node, Observer
 from nbdist.names.scope import Scope, look_for
 from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
-from nbdist.wire import as_imported, definitions, scopes
+from nbdist.wire import definitions, scopes
 from nbdist.wire.codec import Namespace, explaining_failure
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Offer
@@ -124,7 +124,7 @@ class Packer:
             lenders=lenders,
             from_out=name in self._from_out,
             is_scattered=name in self._observer.scattered,
-            as_imported=as_imported.unchanged_keys(name, self._observer.value(name)),
+            as_imported=self._scope.modules.unchanged_keys(name),
             was_edited=name in account.outdated,
         )
 

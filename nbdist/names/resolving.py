@@ -5,17 +5,21 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import dis
+import functools
 import gc
 import inspect
+import itertools
+import sys
 from collections import Counter
 from collections.abc import Mapping
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from nbdist.names.observer import Observer
 from nbdist.names.steps import Program
 from nbdist.values import kinds
-from nbdist.wire import definitions, scopes
+from nbdist.wire import as_imported, definitions, scopes
 from nbdist.wire.objects import ATOMS, GONE, MODULE_TABLES
 
 LOOPED = 64
@@ -71,8 +75,8 @@ class Resolver:
                 return self._resolve(owner)
             case ast.Call(ast.Name("globals")):
                 return [Found(self._namespace)]
-            case ast.Call(function, [], []) if definitions.is_cached(self._exact(function)):
-                return list(map(Found, results_of(self._exact(function))))
+            case ast.Call(function, [], []):
+                return self._result(self._exact(function))
         return []
 
     def _look_up(self, name: str) -> list[Found]:
@@ -85,7 +89,25 @@ class Resolver:
         else:
             value = self._variables.get(name, GONE)
         home = self._prefix + name if self._prefix and self._is_global(name) else ""
+        if not (home or type(value) in ATOMS or callable(value) or type(value) is ModuleType):
+            home = self._homes.get(id(value), "")  # As after `from config import CFG`.
         return [] if value is GONE else [Found(value, home=home)]
+
+    @functools.cached_property
+    def _homes(self) -> dict[int, str]:
+        loaded = ((name, sys.modules.get(name)) for name in reversed(list(as_imported.modules)))
+        tables = ((name, dict(getattr(module, "__dict__", {}))) for name, module in loaded)
+        return {id(v): f"{name}:{key}" for name, table in tables for key, v in table.items()}
+
+    def _result(self, function: Any) -> list[Found]:
+        """Of a call with no arguments, if it is a getter's."""
+        if definitions.is_cached(function):
+            return list(map(Found, results_of(function)))
+        if type(function) is FunctionType and scopes.is_users_module(str(function.__module__)):
+            home = f"{function.__module__}:{_returned(function.__code__)}"
+            value = self._observer.value(home)
+            return [] if value is GONE else [Found(value, home=home)]
+        return []
 
     def _items(self, node: ast.expr | None) -> list[Found]:
         match node:
@@ -145,6 +167,14 @@ class Resolver:
             case _ if type(value := self._exact(test)) in (list, tuple, dict) and value:
                 return True  # One that is empty now may have been emptied by the block itself.
         return None
+
+
+@functools.lru_cache(maxsize=256)
+def _returned(code: CodeType) -> str:
+    """The global that it returns, if any."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    loads = (a for a, b in pairs if (a.opname, b.opname) == ("LOAD_GLOBAL", "RETURN_VALUE"))
+    return next((str(load.argval) for load in loads), "")
 
 
 def results_of(cached: Any) -> list[Any]:

@@ -36,6 +36,7 @@ class Scope:
     words: set[str] = field(default_factory=set)
     homes: set[str] = field(default_factory=set)
     in_modules: set[str] = field(default_factory=set)  # Their variables, whoever has set them.
+    settings: set[str] = field(default_factory=set)  # Those that the notebook has.
     _todo: list[tuple[str, bool]] = field(default_factory=list)
     _assigned_first: frozenset[str] = frozenset()
 
@@ -46,12 +47,16 @@ class Scope:
         self.words |= usage.words
         self.homes |= usage.homes
         self._todo += [(name, True) for name in usage.reads | forced]
-        guesses = usage.may_read | self._guesses()
-        while self._todo or guesses:
+        guesses = usage.may_read
+        while True:
             self._todo += [(name, False) for name in guesses]
             while self._todo:
                 self._add(*self._todo.pop(), forced)
-            guesses = self._guesses()
+            for account in self.accounts.values():  # The call may drop an array that is viewed.
+                for link in (x for name in self.writes for x in account.holding(name)):
+                    self._add_link(link)
+            if not ((guesses := self._guesses()) or self._todo):
+                return
 
     def _add(self, name: str, certain: bool, forced: set[str]) -> None:
         if name in self.needed or (name in self.names and not certain):
@@ -112,7 +117,8 @@ class Scope:
 
     def _set_in_modules(self) -> set[str]:
         self.in_modules = self.modules.variables(self.homes, set(self.words))
-        return self.modules.set_among(self.in_modules, self.homes, self.words)
+        self.settings = self.modules.set_among(self.in_modules, self.homes, self.words)
+        return self.settings - self.names
 
     def outdated(self) -> frozenset[str]:
         """In one kernel, editing these would edit the ranks' own, which other values may hold."""

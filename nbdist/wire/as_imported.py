@@ -10,7 +10,7 @@ import re
 import sys
 import tokenize
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -31,11 +31,12 @@ class First:
     id: int
     digest: bytes | None  # None if it is too large to hash at every import.
     is_data: bool = False  # Another process's import may be expected to give the same.
-    keys: dict[Any, bytes | None] = field(default_factory=dict)  # Or attributes, with digests.
+    keys: dict[Any, bytes | None] | None = None  # Or attributes, with digests.
 
 
 class Module(NamedTuple):
-    source: str  # Empty if its import was not seen.
+    source: str
+    is_late: bool  # Its import was not seen, so it may have had another source.
     modified: int
     variables: dict[str, First]  # By "module:attribute".
     cached: list[str]  # Its functions under `lru_cache`.
@@ -70,12 +71,12 @@ def recording(name: str, path: str) -> Iterator[None]:
                 vars(old).update(vars(_first(value)))
     with contextlib.suppress(Exception):
         modules.pop(name, None)
-        _record(name, source, {})
+        _record(name, source, is_late=False)
 
 
 def record_late(name: str) -> None:
     with contextlib.suppress(Exception):
-        _record(name, "", _literals(_read(scopes.path_of(name))))
+        _record(name, _read(scopes.path_of(name)), is_late=True)
 
 
 def _read(path: str) -> str:
@@ -92,8 +93,9 @@ def _changed(names: list[str]) -> Iterator[tuple[str, Any]]:
                 yield from [(variable, value)] * (not old or digest(value) != old.digest)
 
 
-def _record(name: str, source: str, literals: dict[str, tuple[Any]]) -> None:
-    module = Module(source, scopes.modification_time(name), {}, [])
+def _record(name: str, source: str, *, is_late: bool) -> None:
+    literals = _literals(source) if is_late else {}
+    module = Module(source, is_late, scopes.modification_time(name), {}, [])
     for variable, value in _variables(sys.modules[name], f"{name}:"):
         if definitions.is_cached(value):
             module.cached.append(variable)
@@ -111,19 +113,20 @@ def _record(name: str, source: str, literals: dict[str, tuple[Any]]) -> None:
     modules[name] = module
 
 
-def unchanged_keys(name: str, value: Any) -> frozenset[Any]:
-    """Those of a variable's keys or attributes that are still as the import left them."""
+def unchanged_keys(name: str, value: Any) -> frozenset[Any] | None:
+    """Those of a variable's keys or attributes that are as the import left them, if it is known."""
     old = first(name)
-    keys = (
-        _keys(value).items() & old.keys.items() if old and old.keys and old.id == id(value) else ()
-    )
-    return frozenset(key for key, known in keys if known)
+    if not old or old.id != id(value) or old.keys is None or (now := _keys(value)) is None:
+        return None
+    return frozenset(key for key, known in now.items() & old.keys.items() if known)
 
 
-def _keys(value: Any) -> dict[Any, bytes | None]:
-    is_keyed = form_of_instances(type(value)) is Form.KEYED
-    items = contents(value) if is_keyed else {}
-    return {k: digest(x) for k, x in items.items() if type(k) in ATOMS and len(items) <= _KEYS}
+def _keys(value: Any) -> dict[Any, bytes | None] | None:
+    if form_of_instances(type(value)) is not Form.KEYED:
+        return None
+    items = contents(value)
+    is_plain = len(items) <= _KEYS and ATOMS.issuperset(map(type, items))
+    return {key: digest(item) for key, item in items.items()} if is_plain else None
 
 
 def first(name: str) -> First | None:

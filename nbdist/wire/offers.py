@@ -33,7 +33,7 @@ class Offer:
     from_out: bool = False
     is_scattered: bool = False
     is_lent: bool = False  # It is for one look, and must not reach the job.
-    as_imported: frozenset[Any] = frozenset()  # Of a module's variable, the keys that still are.
+    as_imported: frozenset[Any] | None = None  # Of a module's variable, the keys that still are.
     was_edited: bool = False  # Its last value was, after the rank assigned its own.
 
 
@@ -62,6 +62,7 @@ class Watch:
     assigns: frozenset[str] = frozenset()  # Those of the outdated that its code may assign.
     in_modules: frozenset[str] = frozenset()  # Variables that only an import has set here.
     expected: dict[str, bytes] = field(default_factory=dict)  # What the notebook's imports gave.
+    withheld: tuple[str, ...] = ()  # Variables that a module's code set for the notebook's process.
     is_batch: bool = False  # One of a map's many.
 
 

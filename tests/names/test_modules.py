@@ -183,12 +183,113 @@ def test_an_error_in_an_import_shows_only_the_users_frames(kernel):
     assert not re.search("frozen|imports.py|contextlib", cell.traceback)
 
 
+LAZY = """
+import os, sqlite3, types, numpy, torch.distributed as dist
+_rank, _memo, _conn, _cfg, ready = None, {}, None, None, False
+RANK = WORLD = LR = None
+IS_DIST = dist.is_initialized()
+rng = numpy.random.default_rng(int(os.environ.get("RANK", 9)))
+def place(): return dist.get_rank() if dist.is_initialized() else 0
+def singleton(_):
+    global _rank
+    if _rank is None: _rank = place()
+    return _rank
+def memo(_):
+    if "place" not in _memo: _memo["place"] = place()
+    return _memo["place"]
+def connected(_):
+    global _conn
+    _conn = _conn or sqlite3.connect(":memory:")
+    return place()
+def guarded(_):
+    global ready, WORLD
+    if ready: return WORLD
+    ready, WORLD = True, place()
+    return WORLD
+def setup(lr):
+    global RANK, LR
+    RANK = dist.get_rank() if dist.is_initialized() else 0
+    LR = lr
+def read(_): return RANK, LR
+def distributed(_): return place() * IS_DIST
+def draws(_): return int(rng.random() == numpy.random.default_rng(1).random())
+def get():
+    global _cfg
+    if _cfg is None: _cfg = types.SimpleNamespace(opt={"lr": 1})
+    return _cfg
+"""
+
+
+@pytest.mark.parametrize(
+    "function", ["singleton", "memo", "connected", "guarded", "distributed", "draws"]
+)
+def test_what_a_module_makes_for_the_notebooks_process_stays_there(kernel, function):
+    code = f"import lazy\nlazy.{function}(0)\nassert pool.run(lazy.{function}) == [0, 1]\nlazy.{function}(0)"
+    quietly(kernel, write(kernel, code, lazy=LAZY))
+
+
+def test_a_setup_passes_on_its_setting_but_not_the_notebooks_rank(kernel):
+    kernel.run(write(kernel, "import lazy as last\nlast.setup(1)", lazy=LAZY))
+    assert "Run that code on the ranks" in kernel.run("pool.run(last.read)").stderr
+    quietly(kernel, "%%prun\nlast.setup(1)")
+    quietly(kernel, "last.setup(2)\nassert pool.run(last.read) == [(0, 2), (1, 2)]")
+
+
+@pytest.mark.parametrize("edit", ["lazy.get().opt['lr'] = 2", "c = lazy.get(); c.opt['lr'] = 2"])
+def test_a_cells_edit_to_a_lazy_singleton_arrives(kernel, edit):
+    code = f"import lazy\n{edit}\nassert pool.run(lambda _: lazy.get().opt['lr']) == [2, 2]"
+    quietly(kernel, write(kernel, code, lazy=LAZY))
+
+
+@pytest.mark.parametrize("first", ["model = None", "model = torch.nn.Linear(1, 1)"])
+def test_a_modules_model_that_the_ranks_trained_is_kept(kernel, first):
+    train = f"""
+import torch
+{first}
+def build():
+    global model
+    model = torch.nn.Linear(1, 1)
+def step(_):
+    if model is None: build()
+    model.bias.data.fill_(5)"""
+    kernel.run(write(kernel, "import train as last\npool.run(last.step)", train=train))
+    kernel.run("last.build()")
+    cell = kernel.run("assert pool.run(lambda _: last.model.bias.item()) == [5, 5]")
+    assert "kept the ranks' own" in cell.stderr
+    kernel.run("%%prun\nlast.build()")
+    quietly(kernel, "%%prun\nlast.model;")
+
+
+def test_the_first_edit_to_a_modules_dict_leaves_the_ranks_their_other_keys(kernel):
+    kernel.run(write(kernel, "import config as last", config="CFG = dict(lr=1, best=0, n=0)"))
+    kernel.run("%%prun\nlast.CFG.update(best=rank, added=1)")
+    kernel.run("last.CFG['lr'] = 2")
+    quietly(kernel, "%%prun\nassert last.CFG == dict(lr=2, best=rank, n=0, added=1)")
+
+
+def test_a_large_variable_is_hashed_only_after_code_has_named_it(kernel):
+    big = """
+class Counted:
+    pickled = []
+    def __getstate__(self): self.pickled.append(1); return {}
+ROWS = [Counted(), *([n] for n in range(6000))]
+def read(_): return ROWS[1][0]"""
+    kernel.run(write(kernel, "import big as last\npool.run(last.read)", big=big))
+    count = "len(vars(last)['Counted'].pickled)"
+    before = kernel.eval(count)
+    kernel.run("for _ in range(3): pool.run(last.read)")
+    assert kernel.eval(count) == before
+    kernel.run("last.ROWS[1].insert(0, 7)\nassert pool.run(last.read) == [7, 7]")
+
+
 def test_a_registry_that_imports_and_the_notebook_fill_needs_no_note(kernel):
     registry = "ALL = {}\nclass Base:\n    def __init_subclass__(cls): ALL[cls.__name__] = cls"
     models = (
         "from registry import ALL, Base\nclass A(Base): n = 1\ndef build(name): return ALL[name].n"
     )
     code = "import models\nclass B(models.Base): n = 2\nassert list(pool.map(models.build, 'AB')) == [1, 2]"
+    quietly(kernel, write(kernel, code, registry=registry, models=models))
+    code = "import models\npool.run(lambda _: models.build('A'))\nmodels.build('A')"
     quietly(kernel, write(kernel, code, registry=registry, models=models))
 
 

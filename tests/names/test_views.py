@@ -69,6 +69,15 @@ def test_a_view_inside_the_ranks_own_value_is_told(kernel, next_search):
     assert "`loader` shares memory with `whole`" in kernel.run("%%prun\nlist(loader);").text
 
 
+@pytest.mark.parametrize("parting", ["base = torch.ones(3)", "del base"])
+def test_the_ranks_view_gets_an_edit_before_they_let_go_of_its_array(kernel, parting):
+    kernel.run("base = torch.zeros(3)")
+    kernel.run("%%prun\nview = base.detach()[:2]")
+    kernel.run("base[0] = 3")
+    kernel.run(f"%%prun\n{parting}")
+    quietly(kernel, "%%prun\nassert view.tolist() == [3, 0]")
+
+
 def test_columns_and_copies_get_no_note(kernel):
     kernel.run("whole = torch.zeros(4, 3); x, y = whole[:, :2], whole[:, 2]; part = x.clone()")
     quietly(kernel, "%%prun\nx.add_(1); y, part;")

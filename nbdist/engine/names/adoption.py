@@ -11,6 +11,11 @@ from nbdist.wire.as_imported import digest
 from nbdist.wire.offers import Offer
 from nbdist.wire.twins import reach
 
+_LOST = (
+    "both sides changed `{name}`, and the notebook's has replaced the ranks'. "
+    "Make their change again in a %%prun cell"
+)
+
 
 class Adoptions:
     """For one delivery."""
@@ -30,8 +35,9 @@ class Adoptions:
         if not is_known and form is not objects.Form.CODE:
             twin = self.twins[offer.root] = Twin(offer.root, form, -1, offer.name)
             twin.pin = own
-            self.notes += _overwritten(offer, own, new)
-            self._kept.append((own, _own_keys(offer, own, new)))
+            kept, loses = _merge(offer, own, new)
+            self._kept.append((own, kept))
+            self.notes += [_LOST.format(name=scopes.shown(offer.name))] * loses
 
     def staying(self) -> set[int]:
         """The ids of the rank's objects that the notebook's do not displace."""
@@ -45,25 +51,20 @@ class Adoptions:
                 objects.put(own, key, item)
 
 
-def _own_keys(offer: Offer, own: Any, new: Any) -> dict[Any, Any]:
-    """What each side's import made of its own place, and neither has changed, as `cfg.rank`."""
-    keys = offer.as_imported & as_imported.unchanged_keys(offer.name, own)
-    if not (keys and is_per_process(offer.name)):
-        return {}
+def _merge(offer: Offer, own: Any, new: Any) -> tuple[dict[Any, Any], bool]:
+    """The keys that the rank keeps, and whether a change of its is lost."""
+    first, unchanged = as_imported.first(offer.name), as_imported.unchanged_keys(offer.name, own)
+    if first is None or first.digest is None:
+        return {}, False
+    if unchanged is None:
+        return {}, digest(own) not in (first.digest, digest(new))
     ours, theirs = objects.contents(own), objects.contents(new)
-    return {key: ours[key] for key in keys if digest(ours[key]) != digest(theirs.get(key))}
-
-
-def _overwritten(offer: Offer, own: Any, new: Any) -> list[str]:
-    """A note if a change of the rank's is about to be lost."""
-    first = as_imported.first(offer.name)
-    if not (first and first.digest) or digest(own) in (first.digest, digest(new)):
-        return []
-    if type(own) is dict:  # Both sides' imports may have filled it, as they do a registry.
-        keys = own.keys() - as_imported.unchanged_keys(offer.name, own)
-        if keys and all(key in new and digest(own[key]) == digest(new[key]) for key in keys):
-            return []
-    return [
-        f"both sides changed `{scopes.shown(offer.name)}`, and the notebook's has replaced the "
-        "ranks'. Make their change again in a %%prun cell"
-    ]
+    differing = {k for k in ours if k not in theirs or digest(ours[k]) != digest(theirs[k])}
+    # Its import may have made some of its own place, as `cfg.rank`.
+    own_keys = differing if is_per_process(offer.name) else differing - unchanged
+    if offer.as_imported is None:
+        kept = set()
+    else:
+        added = ours.keys() - theirs.keys() - (first.keys or {}).keys()
+        kept = own_keys & (offer.as_imported | added)
+    return {key: ours[key] for key in kept}, bool(differing - unchanged - kept)

@@ -70,6 +70,8 @@ class Delivery:
     def _choose(self) -> list[Offer]:
         taken = []
         for offer in self._offers:
+            if ":" in offer.name:
+                self._names.claim(offer.name)
             origin = self._origin(offer.name)
             if offer.follows_forced and not origin.own:
                 if offer.name in self._names.origins and self._names.is_touched(offer.name):

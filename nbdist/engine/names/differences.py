@@ -10,11 +10,12 @@ from collections.abc import Collection
 
 from nbdist.wire import as_imported, scopes
 from nbdist.wire.messages import Run
+from nbdist.wire.objects import GONE
 from nbdist.wire.outline import digest_of
 
 # A value that is made with any of these is meant to be each process's own.
 _PER_PROCESS = re.compile(
-    r"rank|world|process|pid$|main|master|host|distributed|cuda|device|gpu|cpu|threads|"
+    r"rank|world|process|pid$|main|master|host|^dist$|distributed|cuda|device|gpu|cpu|threads|"
     r"__file__|cwd|te?mp(dir|file)|argv|isatty|ipython|rng$|^generator$|^randomstate$",
     re.IGNORECASE,
 )
@@ -22,6 +23,10 @@ _CLOCKS = {"time", "perf_counter", "monotonic"}
 _VALUE = (
     "the ranks' import gave `{name}` another value than the notebook has. "
     "`{name} = {name}` in an ordinary cell sends the notebook's"
+)
+_WITHHELD = (
+    "`{name}` was set in the notebook by code that asks for the rank or the device, so it is not "
+    "sent. Run that code on the ranks too"
 )
 _SOURCE = (
     "the ranks imported another version of `{name}` than the notebook has. If you have edited it, "
@@ -31,10 +36,12 @@ _SOURCE = (
 
 def notes(request: Run, changed: Collection[str]) -> list[str]:
     """After a call, which may have been the one to import. It has `changed` some variables."""
-    found = []
+    # A rank may well have set one to the value that it had, as rank 0 does with `RANK = 0`.
+    unset = request.watch.withheld if all(map(_is_unset, request.watch.withheld)) else ()
+    found = [_WITHHELD.format(name=scopes.shown(n)) for n in unset]
     for name, expected in sorted(request.watch.expected.items()):
         if module := as_imported.modules.get(name):
-            differs = module.source and _digest(module.source) != expected
+            differs = not module.is_late and _digest(module.source) != expected
             if differs and module.modified == scopes.modification_time(name):
                 found += [] if request.reloading.everything else [_SOURCE.format(name=name)]
         elif (first := as_imported.first(name)) and first.digest not in (None, expected):
@@ -45,6 +52,13 @@ def notes(request: Run, changed: Collection[str]) -> list[str]:
 
 
 _digest = functools.lru_cache(maxsize=256)(digest_of)
+
+
+def _is_unset(name: str) -> bool:
+    first, value = as_imported.first(name), scopes.look_up(name, {})
+    if first is None:
+        return value is GONE
+    return first.id == id(value)
 
 
 def is_per_process(name: str) -> bool:

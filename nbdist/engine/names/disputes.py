@@ -66,7 +66,7 @@ class Disputes:
 
     def assigned(self, name: str) -> None:
         """The rank's new value settles a dispute, unless it may be made of the old one."""
-        if name not in self.told:
+        if name not in self.told or ":" in name:  # Code that assigns these counts as reading them.
             self.names.pop(name, None)
         self._fall_behind(self._outdated.get(name, ()), name)
 

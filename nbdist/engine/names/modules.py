@@ -10,6 +10,7 @@ from typing import Any
 
 from nbdist.engine.adapters.patching import after_import
 from nbdist.wire import as_imported
+from nbdist.wire.as_imported import digest
 from nbdist.wire.messages import Reloading
 from nbdist.wire.scopes import is_users_module, look_up, modification_time
 
@@ -20,6 +21,7 @@ class ModuleVariables:
     def __init__(self, glimpse: Callable[[Any], object]) -> None:
         self._glimpse = glimpse
         self._first: dict[str, object] = {}
+        self._sure: set[str] = set()
 
     def watch(self, names: Iterable[str]) -> None:
         """Before code that can reach them runs. It may be the one to import their modules."""
@@ -33,8 +35,18 @@ class ModuleVariables:
         self._first[name] = self._glimpse(value)
 
     def changed(self, names: Iterable[str]) -> frozenset[str]:
-        imported = (name for name in names if self._first.get(name) is not None)
-        return frozenset(n for n in imported if self._glimpse(look_up(n, {})) != self._first[n])
+        return frozenset(filter(self._has_changed, names))
+
+    def _has_changed(self, name: str) -> bool:
+        first, value = as_imported.first(name), look_up(name, {})
+        if self._first.get(name) is None or (now := self._glimpse(value)) == self._first[name]:
+            return False
+        # A later import may have done it, as when it fills a registry.
+        if name not in self._sure and first and first.digest and first.digest == digest(value):
+            self._first[name] = now
+            return False
+        self._sure.add(name)
+        return True
 
 
 class UserModules:

@@ -11,13 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from nbdist.engine.earlier import Earlier
-from nbdist.engine.names.copies import SEARCH, Copies, Twin
+from nbdist.engine.names.copies import SEARCH, Copies, Twin, has_weights
 from nbdist.engine.names.disputes import Disputes
 from nbdist.engine.names.fetched import Links
 from nbdist.engine.names.holding import held_by
 from nbdist.engine.names.modules import ModuleVariables
 from nbdist.values import kinds
-from nbdist.wire import identity, scopes
+from nbdist.wire import as_imported, identity, scopes
 from nbdist.wire import messages as m
 from nbdist.wire.codec import Namespace
 from nbdist.wire.frozen import evolve
@@ -107,6 +107,16 @@ class RankNames:
             self.seen[one.key] = one.stamp
             self.disputes.names.pop(one.name, None)
         self._next_search *= not fetched
+
+    def claim(self, name: str) -> None:
+        """A module's variable that has a model of the rank's making is like a name it assigned."""
+        value = scopes.look_up(name, self.namespace)
+        if name not in self.origins and has_weights(reach([value], SEARCH).values()):
+            first = as_imported.first(name)
+            is_made = first is None or first.id != id(value)
+            if is_made or self._variables.changed([name]):
+                self.origins[name], self._marks[name] = Origin(0, own=True), identity.mark(value)
+                self._in_modules.add(name)
 
     def keep_for(self, earlier: Earlier, replaced: set[str], changing: list[Twin]) -> None:
         """An open map must not see what a delivery is about to do."""
