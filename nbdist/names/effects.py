@@ -13,7 +13,7 @@ from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from nbdist.names import steps
-from nbdist.names.modules import ModuleSettings
+from nbdist.names.modules import ModuleSettings, is_setting
 from nbdist.names.observer import Observer
 from nbdist.names.resolving import (
     LOOPED,
@@ -27,7 +27,7 @@ from nbdist.names.resolving import (
 from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Block, Program, Step
 from nbdist.values import kinds
 from nbdist.wire import as_imported, definitions, scopes
-from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
+from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD, contents
 
 # Methods that may leave an object as it was. Those such as `append` always show.
 _MAY_RESET = re.compile(
@@ -39,6 +39,13 @@ _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything
 _STEPS = 3000  # Of the functions that the code calls, this many are read.
 _DEPTH = 4
 _WAITS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # Such a body runs later, or never.
+_PATCHED = (
+    "the notebook replaced `{name}`, but the ranks have the library's own. "
+    "Replace it in a %%prun cell too"
+)
+_NOT_SENT = (
+    "the notebook changed {what}, but the ranks have their own. Change it in a %%prun cell too"
+)
 
 
 class Effects:
@@ -50,8 +57,7 @@ class Effects:
         self.modules = modules
         self.on_read = on_read
         self.seeding = ""  # The line that would seed the ranks as the notebook seeded itself.
-        self.patches: set[str] = set()  # What it replaced in libraries with code of its own.
-        self.cached_edits: set[str] = set()  # Modules' functions whose kept result it wrote to.
+        self.notes: set[str] = set()  # On writes that cannot be sent.
         self.budget = 0
 
     def apply(
@@ -145,6 +151,7 @@ class _Reading(Resolver):
             self._assigned(self._prefix + name, sure)
         elif name in self.cells:
             self._observer.wrote(self.cells[name], "cell_contents", sure, inside=False)
+            self._tell_if_not_sent(self.cells[name])
         if not found and not self._to_come[name]:
             del self.aliases[name]
 
@@ -159,16 +166,24 @@ class _Reading(Resolver):
                 self._assigned(self._prefix + key, sure)
                 continue
             if is_attribute and not owner.inside and _is_patch(owner.value, key):
-                self._effects.patches.add(f"{owner.value.__name__}.{key}")
+                self._effects.notes.add(_PATCHED.format(name=f"{owner.value.__name__}.{key}"))
             if is_attribute and not owner.inside and (home := home_of(owner.value, key)):
                 self._assigned(home, sure)
                 continue
-            self._effects.cached_edits.update(_caches_of(owner.value))
+            self._tell_if_not_sent(owner.value)
             if owner.home:
                 is_whole = self._observer.value(owner.home) is owner.value and not owner.inside
                 where = key if is_whole else ...
                 self._effects.modules.was_set(owner.home, where, by_module=bool(self._prefix))
             self._observer.wrote(owner.value, key, sure and not owner.inside, inside=owner.inside)
+
+    def _tell_if_not_sent(self, written: Any) -> None:
+        """No variable of a module leads to what its functions have cached or closed over."""
+        places = [f"what `{function}` has cached" for function in _caches_of(written)]
+        for module, variable in _closures_of(written):
+            if not self._prefix or is_setting(self._prefix + variable):
+                places.append(f"`{variable}` in a closure of `{module}`")
+        self._effects.notes.update(_NOT_SENT.format(what=place) for place in places)
 
     def _write_item(self, owners: list[Found], index: ast.expr, sure: bool) -> None:
         match index:
@@ -304,6 +319,14 @@ def _caches_of(value: Any) -> Iterable[str]:
         cached = scopes.look_up(name, {})
         if definitions.is_cached(cached) and any(x is value for x in results_of(cached)):
             yield f"{cached.__module__}.{cached.__qualname__}"
+
+
+def _closures_of(value: Any) -> Iterable[tuple[str, str]]:
+    """The modules and variables of the cells that are this value, or hold it."""
+    for name, module in list(as_imported.modules.items()) if type(value) not in ATOMS else ():
+        for variable, cell in module.cells:
+            if any(x is value for x in (cell, *contents(cell).values())):
+                yield name, variable
 
 
 def _exported(module: str) -> Iterable[str]:

@@ -200,6 +200,11 @@ def is_of_interest(name: str) -> bool:
     return not (_attribute(name) in _state(name).lazy or PLACE.search(_attribute(name)))
 
 
+def is_setting(name: str) -> bool:
+    """Whether the module's code stores its caller's argument in a variable of that name."""
+    return _attribute(name) in _state(name).settings
+
+
 def _is_per_process(name: str) -> bool:
     state = _state(name)
     return _attribute(name) in state.lazy or _attribute(name) in state.placed

@@ -32,14 +32,6 @@ from nbdist.wire.parcel import Package
 from nbdist.wire.twins import without_collections
 
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
-_PATCHED = (
-    "the notebook replaced `{name}`, but the ranks have the library's own. "
-    "Replace it in a %%prun cell too"
-)
-_CACHED = (
-    "the notebook changed what `{name}` has cached, but the ranks have their own. "
-    "Change it in a %%prun cell too"
-)
 _UNDONE = "the notebook had changed `{name}` since the ranks got it, and the fetch undid that"
 _GATHERED = "`{name}` is no longer scattered; --scatter {name} slices it again"
 _USES = (
@@ -137,11 +129,8 @@ class Names:
                     ranks, usage, push=[*push, *scatter], given=given, is_look=is_look
                 )
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
-            plan.notes += residents.take_notes()
-            plan.notes += [_PATCHED.format(name=name) for name in sorted(self._effects.patches)]
-            plan.notes += [_CACHED.format(name=name) for name in sorted(self._effects.cached_edits)]
-            self._effects.patches.clear()
-            self._effects.cached_edits.clear()
+            plan.notes += residents.take_notes() + sorted(self._effects.notes)
+            self._effects.notes.clear()
             return self._planned(plan, ranks, deaths, usage, is_look)
 
     def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:

@@ -20,6 +20,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 class OwnState(NamedTuple):
     lazy: frozenset[str]  # Caches, singletons and flags, and what is set under their guard.
     placed: frozenset[str]  # Assigned by code that asks for the rank or the device.
+    settings: frozenset[str]  # Given a function's argument.
 
 
 class _Write(NamedTuple):
@@ -47,11 +48,12 @@ def own_state(source: str) -> OwnState:
             type(word) is str and word.isidentifier() and PLACE.search(word) for word in words
         ):
             placed.update(write.name for write in writes if write.rebinds)
-    return OwnState(frozenset(lazy - settings), frozenset(placed - settings - lazy))
+    return OwnState(*map(frozenset, (lazy - settings, placed - settings - lazy, settings)))
 
 
 def _writes(nodes: list[ast.AST]) -> Iterator[_Write]:
-    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    outer = (node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)))
+    declared = {name for node in outer for name in node.names}
     values = {t: node.value for node in nodes if isinstance(node, ast.Assign) for t in node.targets}
     for node in nodes:
         match node:

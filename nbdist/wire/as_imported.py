@@ -11,9 +11,10 @@ import sys
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from nbdist.errors import is_users_file
 from nbdist.values import kinds
 from nbdist.wire import definitions, scopes
 from nbdist.wire.objects import ATOMS, Form, contents, form_of_instances
@@ -40,6 +41,7 @@ class Module(NamedTuple):
     modified: int
     variables: dict[str, First]  # By "module:attribute".
     cached: list[str]  # Its functions under `lru_cache`.
+    cells: list[tuple[str, CellType]]  # Of its functions' closures, with their variables' names.
 
 
 modules: dict[str, Module] = {}
@@ -75,8 +77,12 @@ def recording(name: str, path: str) -> Iterator[None]:
 
 
 def record_late(name: str) -> None:
+    source = ""
+    with contextlib.suppress(Exception):  # The file may be gone since, or half edited.
+        ast.parse(text := _read(scopes.path_of(name)))
+        source = text
     with contextlib.suppress(Exception):
-        _record(name, _read(scopes.path_of(name)), is_late=True)
+        _record(name, source, is_late=True)
 
 
 def _read(path: str) -> str:
@@ -95,7 +101,11 @@ def _changed(names: list[str]) -> Iterator[tuple[str, Any]]:
 
 def _record(name: str, source: str, *, is_late: bool) -> None:
     literals = _literals(source) if is_late else {}
-    module = Module(source, is_late, scopes.modification_time(name), {}, [])
+    module = Module(source, is_late, scopes.modification_time(name), {}, [], [])
+    for function in list(vars(sys.modules[name]).values()):
+        if type(function) is FunctionType and is_users_file(function.__code__.co_filename):
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            module.cells.extend(cells)
     for variable, value in _variables(sys.modules[name], f"{name}:"):
         if definitions.is_cached(value):
             module.cached.append(variable)
@@ -207,6 +217,5 @@ def _literals(source: str) -> dict[str, tuple[Any]]:
                         with contextlib.suppress(ValueError, TypeError):
                             found[prefix + name] = (ast.literal_eval(value),)
 
-    with contextlib.suppress(SyntaxError):
-        read(ast.parse(source), "")
+    read(ast.parse(source), "")
     return found

@@ -378,3 +378,57 @@ for n in (1, 2, 1):
     maps.append(pool.map(lambda _: {read}, range(50)))
 assert list(map(set, maps)) == [{{1}}, {{2}}, {{1}}]"""
     quietly(kernel, write(kernel, code, config=CONFIG))
+
+
+CLOSURES = """
+import functools
+def make():
+    lr, options = 1, {}
+    def put(new):
+        nonlocal lr
+        lr = new
+    def configure(**changes): options.update(changes)
+    return (lambda _: options.get("lr", lr)), put, configure
+read, put, configure = make()
+def remembered(function):
+    known, calls = {}, 0
+    @functools.wraps(function)
+    def wrapper(x):
+        nonlocal calls
+        calls = calls + 1
+        if x not in known: known[x] = function(x)
+        return known[x]
+    return wrapper
+double = remembered(lambda x: 2 * x)
+"""
+
+
+@pytest.mark.parametrize(("edit", "name"), [("put(2)", "lr"), ("configure(lr=2)", "options")])
+def test_a_setting_in_a_modules_closure_is_told(kernel, edit, name):
+    kernel.run(write(kernel, f"import config as last\nlast.{edit}", config=CLOSURES))
+    assert f"`{name}` in a closure" in kernel.run("pool.run(last.read)").stderr
+    quietly(kernel, f"%%prun\nlast.{edit}\nassert last.read(0) == 2")
+
+
+def test_other_closures_of_a_module_need_no_note(kernel):
+    code = """
+import config
+config.double(1)
+getter, setter, _ = config.make()
+setter(2)
+assert pool.run(getter) == [2, 2] and pool.run(config.double) == [0, 2]"""
+    quietly(kernel, write(kernel, code, config=CLOSURES))
+
+
+def test_a_module_whose_file_is_half_edited_when_nbdist_is_loaded_does_no_harm(tmp_path):
+    (tmp_path / "config.py").write_text(source := "LR = 1\ndef read(_): return LR")
+    program = f"""
+import config, pathlib
+pathlib.Path("config.py").write_text("def (")
+import nbdist
+with nbdist.DevicePool(cpus=1) as pool:
+    pathlib.Path("config.py").write_text({source!r})
+    config.LR = 2
+    print(*pool.run(config.read))"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"2\n", b"")
