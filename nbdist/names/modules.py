@@ -6,24 +6,17 @@ set after the import is sent.
 
 from __future__ import annotations
 
-import enum
 import functools
-import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from types import FunctionType, ModuleType
 from typing import Any
 
+from nbdist.names.module_reach import names_in_reach
 from nbdist.names.observer import Observer
 from nbdist.names.own_state import PLACE, OwnState, own_state
 from nbdist.values import kinds
-from nbdist.wire import as_imported, definitions, scopes
+from nbdist.wire import as_imported, scopes
 from nbdist.wire.objects import ATOMS
 from nbdist.wire.outline import digest_of
-from nbdist.wire.twins import reach
-
-_NEAR = 300
-_NAMED = (type, FunctionType, ModuleType)
 
 
 class ModuleSettings:
@@ -84,53 +77,13 @@ class ModuleSettings:
         return set(filter(self._turns_out_set, mutable))
 
     def variables(self, homes: set[str], words: set[str]) -> set[str]:
-        """Those that code can read which has these modules, classes and functions, and words.
-
-        It goes from function to function through the user's modules, by the names in each.
-        """
-        if not (homes := {x for x in homes if scopes.is_users_module(x.partition(":")[0])}):
-            return set()
-        tables: dict[str, Any] = {}  # Modules and classes, by the prefix of their names.
-        seen: set[str] = set()
-        variables: set[str] = set()
-
-        def meet(value: Any) -> None:
-            """With what it holds, as a decorator's wrapper or a `partial` does."""
-            inside = reach([value], _NEAR).values()
-            parts = (x if issubclass(type(x), _NAMED) else type(x) for x in inside)
-            for part in {id(part): part for part in parts}.values():
-                meet_one(part)
-
-        def meet_one(value: Any) -> None:
-            home = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
-            if not scopes.is_users_module(home):
-                return
-            tables.setdefault(f"{home}:", sys.modules[home])
-            for part in _definitions(value):
-                if type(part) is FunctionType:
-                    words.update(definitions.globals_of(part.__code__).words)
-                    if scopes.is_users_module(str(part.__module__)):
-                        own = f"{part.__module__}:{part.__qualname__}"
-                        if self._observer.value(own) is part:
-                            variables.update(f"{own}.{x}" for x in as_imported.of_function(part))
-                elif issubclass(part, enum.Enum):  # Its members cannot be set.
-                    continue
-                elif scopes.is_users_module(part.__module__) and "<" not in part.__qualname__:
-                    tables.setdefault(f"{part.__module__}:", sys.modules[part.__module__])
-                    tables.setdefault(f"{part.__module__}:{part.__qualname__}.", part)
-
-        for home in homes:
-            module, _, path = home.partition(":")
-            tables[f"{module}:"] = sys.modules[module]
-            meet(self._observer.value(home) if path else None)
-        while names := {p + w for p, t in tables.items() for w in vars(t).keys() & words} - seen:
-            seen |= names
-            for name in names:
-                value = self._observer.value(name)
-                meet(value)
-                if name in self._set or not (as_imported.is_definition(value) or _is_own(name)):
-                    variables.add(name)
-        return variables
+        """Those that code can read which has these modules, classes and functions, and words."""
+        return {
+            name
+            for name in names_in_reach(homes, words)
+            if name in self._set
+            or not (as_imported.is_definition(self._observer.value(name)) or _is_own(name))
+        }
 
     def _turns_out_set(self, name: str) -> bool:
         observer = self._observer
@@ -175,24 +128,6 @@ class ModuleSettings:
 _digest_of_source = functools.lru_cache(maxsize=256)(digest_of)
 # Switches and streams, which are followed in another way or belong to one process.
 _PROCESS_BOUND = {"sys", "os", "builtins", "torch", "logging", "nbdist", "__main__"}
-
-
-def _definitions(value: Any) -> Iterator[Any]:
-    """The classes and functions whose code may run when this one is used."""
-    if type(value) is FunctionType:
-        yield value
-    elif isinstance(value, type):
-        for cls in value.__mro__:
-            if scopes.is_users_module(str(cls.__module__)):
-                yield cls
-                members: list[Any] = [
-                    m.fget if isinstance(m, property) else m for m in vars(cls).values()
-                ]
-                members = [m.__func__ if type(m) in _METHODS else m for m in members]
-                yield from (member for member in members if type(member) is FunctionType)
-
-
-_METHODS = (staticmethod, classmethod)
 
 
 def is_of_interest(name: str) -> bool:

@@ -22,6 +22,7 @@ from nbdist.errors import NbdistError, RankDiedError, RankError, TimeLimitError,
 from nbdist.names.reads import Usage
 from nbdist.pool.batching import BATCH_SECONDS, Pace
 from nbdist.pool.dispatch import Dispatcher, usage_of
+from nbdist.pool.progress import REDRAW_SECONDS, Progress
 from nbdist.supervisor import report
 from nbdist.supervisor.actions import Outcome
 from nbdist.supervisor.call import ANY_RANK, Call, Runs
@@ -35,9 +36,6 @@ from nbdist.wire.snapshot import IMMUTABLE, snapshot
 
 Item = tuple[Any, ...]
 _PLAIN = IMMUTABLE | {str, bytes}
-_SHOW_PROGRESS_SECONDS = 1.0
-_REDRAW_SECONDS = 0.2
-_FAILURES_TOLD = 5
 _SHARED_MODEL = (
     "an item changed the weights of {name}, and the next item on that rank starts from them. "
     "For independent trials, make the model in the function, or train a copy.deepcopy of it"
@@ -87,7 +85,6 @@ class Map:
         self._dispatcher = dispatcher
         self._ranks = tuple(ranks)
         self._source: Iterator[Item] | None = items
-        self._total = total
         self._retries = retries
         self._goes_on = goes_on  # An item's error is its result.
         self._timeout = timeout
@@ -99,9 +96,8 @@ class Map:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._usage = Usage(on_any_rank=True)
         self._deaths = 0  # The ranks had the function and its names after this many.
-        self._taken = self._finished = self._failed = 0
-        self._began = time.monotonic()
-        self._next_draw = self._began + _SHOW_PROGRESS_SECONDS
+        self._taken = 0
+        self._progress = Progress(self._console, total)
 
     def start(self, function: Callable[..., Any], seed: int | None) -> Generator[Any]:
         """Send the function and the first items now, and return the results' iterator."""
@@ -150,10 +146,10 @@ class Map:
             self._show_progress()
             self._check_time()
             with contextlib.suppress(queue.Empty):
-                self._inbox.get(timeout=_REDRAW_SECONDS)
+                self._inbox.get(timeout=REDRAW_SECONDS)
 
     def _check_time(self) -> None:
-        if self._timeout and time.monotonic() - self._began > self._timeout:
+        if self._timeout and self._progress.seconds > self._timeout:
             text = f"the map was interrupted at its time limit of {self._timeout:g} s"
             raise TimeLimitError(text) from None
 
@@ -309,13 +305,13 @@ class Map:
             self._console.note(_SHARED_MODEL.format(name=name))
         for index, failure in outcome.errors.items():
             outcome.results[index - batch.start] = report.item_error(index, rank, failure)
-            self._count_failure(f"item {index}", f"{failure.kind}: {failure.message}")
+            self._progress.count_failure(f"item {index}", f"{failure.kind}: {failure.message}")
         failed: _Batch | None = batch
         if count := len(outcome.results):
             value = ended.results[rank].value
             size = batch.sent_bytes * count // len(batch.items) + (value.size if value else 0)
             self._pace.learn(count, outcome.seconds, size)
-            self._finished += count
+            self._progress.finished += count
             failed = self._split(batch, count)
             batch.results, batch.items, batch.package = outcome.results, [], None
         if outcome.failure and failed is not None:
@@ -340,16 +336,9 @@ class Map:
         elif len(batch.items) > 1:
             batch.suspect = True
         else:
-            self._count_failure(batch.name, str(error))
-            self._finished += 1
+            self._progress.count_failure(batch.name, str(error))
+            self._progress.finished += 1
             batch.results, batch.items = [_naming(batch, error).with_traceback(None)], []
-
-    def _count_failure(self, name: str, cause: str) -> None:
-        self._failed += 1
-        if self._failed <= _FAILURES_TOLD:
-            self._console.note(f"{name} failed, and the map goes on: {cause.splitlines()[0]}")
-        else:
-            self._console.note("more items failed; each one's exception is in its place")
 
     def _failure(self, batch: _Batch) -> BaseException:
         assert batch.error is not None
@@ -368,19 +357,13 @@ class Map:
         return batch.error
 
     def _show_progress(self) -> None:
-        now = time.monotonic()
-        if now < self._next_draw:
-            return
-        from tqdm import tqdm
-
-        self._next_draw = now + _REDRAW_SECONDS
-        text = tqdm.format_meter(self._finished, self._total or 0, now - self._began, 80, "map")
-        text += f", {self._failed} failed" if self._failed else ""
-        if self._batches and (failed := self._batches[-1]).error is not None and failed.items:
-            text += f"\n{failed.name} failed; waiting for the items before it"
-        if silent := self._dispatcher.supervisor.standing.silent:
-            text += f"\n{report.describe_silence(silent)}"
-        self._console.status(text)
+        if self._progress.is_due:
+            remarks = []
+            if self._batches and (failed := self._batches[-1]).error is not None and failed.items:
+                remarks.append(f"{failed.name} failed; waiting for the items before it")
+            if silent := self._dispatcher.supervisor.standing.silent:
+                remarks.append(report.describe_silence(silent))
+            self._progress.draw(remarks)
 
     # Ending
 
