@@ -131,3 +131,8 @@ def test_above_the_pool_only_a_cell_uses_its_parts():
     above = {name: tree for name, tree in MODULES.items() if name != "nbdist" and not depth(name)}
     using = {name for name in above if private_names(above[name]) & {"_dispatcher", "_cluster"}}
     assert using == {"nbdist.notebook.cell"}
+
+
+def test_one_module_reads_the_frames_of_other_threads():
+    reading = {name for name in MODULES if "_current_frames" in private_names(MODULES[name])}
+    assert reading == {"nbdist.engine.frames"}

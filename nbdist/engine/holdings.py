@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from nbdist.engine import stack
+from nbdist.engine.frames import stacks
 from nbdist.wire.messages import Holdings
 
 
@@ -45,8 +46,8 @@ def _cupy_pool(device: torch.device) -> Any:
 
 def _allocator_is_locked() -> bool:
     """`empty_cache` holds the lock that a reading needs, for as long as it waits for the GPU."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return frame is not None and frame.f_code is torch.cuda.empty_cache.__code__
+    main = stacks([threading.main_thread()]).values()
+    return any(frames[-1].f_code is torch.cuda.empty_cache.__code__ for frames in main)
 
 
 class Cache:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import linecache
 import os
 import re
-import sys
 import threading
-import traceback
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -18,6 +15,7 @@ from typing import Any
 
 import torch
 
+from nbdist.engine.frames import local_variables, stacks
 from nbdist.errors import is_library, is_plumbing
 from nbdist.spmd.snapshots import rollback, snapshot
 from nbdist.wire.traffic import NEW_GROUP, Frame, Operation
@@ -34,22 +32,9 @@ probing = threading.Lock()
 
 def main_thread_frames() -> list[FrameType]:
     """The frames of the running cell or function, outermost first. Empty when idle."""
-    # In Python 3.11 a collection can start while a frame is read, and let that frame end meanwhile.
-    frames, collects = [], gc.isenabled()
-    try:
-        gc.disable()
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        if frame is sys._getframe():  # A frame that held itself would keep tensors alive.
-            frame = sys._getframe(1)
-        while frame is not None:
-            frames.append(frame)
-            if frame.f_code.co_name == "_as_user_code":
-                return frames[::-1]
-            frame = frame.f_back
-        return []
-    finally:
-        if collects:
-            gc.enable()
+    frames = next(iter(stacks([threading.main_thread()]).values()), [])
+    starts = [at for at, frame in enumerate(frames) if frame.f_code.co_name == "_as_user_code"]
+    return frames[starts[-1] :] if starts else []
 
 
 def is_users(filename: str) -> bool:
@@ -65,10 +50,6 @@ def _frame(frame: FrameType) -> Frame:
     return Frame(filename, line, frame.f_code.co_name, linecache.getline(filename, line).strip())
 
 
-def _outermost_first(top: FrameType) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(top)][::-1]
-
-
 def _distributed_calls(frames: list[FrameType]) -> list[str]:
     return [f.f_code.co_name for f in frames if f.f_code.co_filename.endswith("_c10d.py")]
 
@@ -77,7 +58,7 @@ def with_root(operations: tuple[Operation, ...], frames: list[FrameType]) -> tup
     """The flight recorder leaves out a collective's root, but the frame that waits has it."""
     if not operations or not frames or _distributed_calls(frames[-1:]) != [operations[-1].name]:
         return operations
-    variables = frames[-1].f_locals
+    variables = local_variables(frames[-1])
     if operations[-1].name not in _ROOTED or "work" not in variables:  # It has not started yet.
         return operations
     root = getattr(variables.get("opts"), "rootRank", None)
@@ -103,8 +84,8 @@ def blocked_in(frames: list[FrameType], *, on_stream: bool) -> str | None:
     top = _frame(frames[-1])
     calls = _distributed_calls(frames)
     if not calls and any(frame.f_code in _THREAD_WAITS for frame in frames):
-        stacks = (_outermost_first(frame) for frame in sys._current_frames().values())
-        calls = next(filter(None, map(_distributed_calls, stacks)), [])
+        others = stacks(threading.enumerate()).values()
+        calls = next(filter(None, map(_distributed_calls, others)), [])
     if calls and (ours := [f.f_code for f in frames if f.f_code in _SNAPSHOTS]):
         return f"nbdist.{ours[0].co_name}"
     if calls:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
-import traceback
+from itertools import starmap
 from types import FrameType
 
 import torch
+
+from nbdist.engine.frames import local_variables, stacks
 
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed")
 _engines: set[threading.Thread] = set()
@@ -34,15 +35,14 @@ def any_at_work() -> bool:
     Libraries leave daemon threads and idle workers behind for good, so those do not count.
     """
     others = list(filter(is_background, threading.enumerate()))
-    tops = sys._current_frames() if others else {}
-    return any(_is_at_work(t, tops[t.ident]) for t in others if t.ident in tops)
+    return bool(others) and any(starmap(_is_at_work, stacks(others).items()))
 
 
-def _is_at_work(thread: threading.Thread, top: FrameType) -> bool:
+def _is_at_work(thread: threading.Thread, frames: list[FrameType]) -> bool:
     if thread.daemon:
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(top))
-        return any(file.startswith(_DISTRIBUTED) for file in files)
-    queue = top.f_locals.get("work_queue") if top.f_code.co_name == "_worker" else None
+        return any(frame.f_code.co_filename.startswith(_DISTRIBUTED) for frame in frames)
+    top = frames[-1]
+    queue = local_variables(top).get("work_queue") if top.f_code.co_name == "_worker" else None
     return queue is None or not queue.empty()
 
 

@@ -26,10 +26,10 @@ from nbdist.names.threads import users_code_may_run
 from nbdist.names.trail import Trail
 from nbdist.wire import codec, definitions, imports, residents, scopes
 from nbdist.wire import messages as m
+from nbdist.wire.collector import without_collections
 from nbdist.wire.fetching import Answer, Variable
 from nbdist.wire.offers import Introduction, Watch
 from nbdist.wire.parcel import Package
-from nbdist.wire.twins import without_collections
 
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
 _UNDONE = "the notebook had changed `{name}` since the ranks got it, and the fetch undid that"
@@ -124,7 +124,7 @@ class Names:
                     self._trail.at_call()
             ledger.scatter([*push, *(given or ())], on=False)
             ledger.scatter(scatter, on=True)
-            with without_collections():
+            with without_collections():  # Many new entries would set off one after another.
                 plan = ledger.plan(
                     ranks, usage, push=[*push, *scatter], given=given, is_look=is_look
                 )

@@ -6,13 +6,12 @@ and lets go once nothing else holds them.
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import sys
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -127,18 +126,6 @@ class Table(Generic[E]):
         for entry in pins:
             if entry.id not in alive:
                 self.drop(entry)
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Making an entry for each of many objects would set off a full collection again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _holders(entry: Entry) -> int:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from gc import get_referents
 from itertools import compress, filterfalse
-from traceback import walk_stack
 from types import CellType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
 from typing import Any
 
+from nbdist.engine.frames import with_callers
 from nbdist.wire.twins import reach
 
 _IMMUTABLE = (tuple, frozenset, MethodType)
@@ -73,7 +73,7 @@ def _has_other_holders(old: list[Any], holders: list[Any]) -> bool:
 
 def _hidden_nearby(near: Iterable[Any], holders: list[Any]) -> list[Any]:
     """A failed call's frame may hold a group, and then its callers' keyword arguments may too."""
-    callers = [f for frame in _of_types(holders, {FrameType}) for f, _ in walk_stack(frame)]
+    callers = [f for frame in _of_types(holders, {FrameType}) for f in with_callers(frame)]
     return _untracked_below([*holders, *callers, *reach(near, _NEARBY).values()])
 
 

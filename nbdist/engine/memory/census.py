@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from nbdist.engine import holdings, stack, tasks
-from nbdist.engine.memory.frames import local_variables
+from nbdist.engine.frames import local_variables
 from nbdist.engine.memory.graphs import Trust
 from nbdist.engine.memory.walk import Account, Sort, Walk, is_a
 from nbdist.engine.training import state

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from nbdist.engine import stack
-from nbdist.engine.memory.frames import local_variables
+from nbdist.engine.frames import local_variables
 
 Node = Any
 

@@ -19,8 +19,8 @@ from nbdist.engine.names.namespace import RankNames
 from nbdist.errors import TransferError
 from nbdist.wire import definitions, switches
 from nbdist.wire import messages as m
+from nbdist.wire.collector import without_collections
 from nbdist.wire.scopes import look_up, shown
-from nbdist.wire.twins import without_collections
 
 
 class Receiver:

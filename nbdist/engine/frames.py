@@ -1,7 +1,7 @@
-"""Reads the local variables of a function that another thread is running, and changes nothing.
+"""Reads the frames that another thread is running, and changes nothing. Nothing else may.
 
-Before Python 3.13, `f_locals` will not do. It leaves a copy on the frame, which keeps the values
-alive, and which overwrites what a debugger or a held job has put there.
+In Python 3.11, `_current_frames`, `f_back` and `f_locals` can start a collection midway. If that
+lets another thread run, whose frame then ends, the process crashes or hangs.
 """
 
 from __future__ import annotations
@@ -10,14 +10,38 @@ import contextlib
 import ctypes
 import inspect
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from types import CellType, FrameType
 from typing import Any
+
+from nbdist.wire.collector import without_collections
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
+def stacks(threads: Iterable[threading.Thread]) -> dict[threading.Thread, list[FrameType]]:
+    """Of those that still run, outermost first. The caller's own frame is left out."""
+    with without_collections():
+        tops = sys._current_frames()
+        tops[threading.get_ident()] = sys._getframe(2)  # One that held itself would keep tensors.
+        return {t: with_callers(tops[t.ident]) for t in threads if t.ident in tops}
+
+
+def with_callers(frame: FrameType) -> list[FrameType]:
+    """Outermost first."""
+    frames = [frame]
+    with without_collections():
+        while caller := frames[-1].f_back:
+            frames.append(caller)
+    return frames[::-1]
+
+
 def local_variables(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, `f_locals` also leaves a copy on the frame.
+
+    That keeps the values alive, and overwrites what a debugger or a held job has put there.
+    """
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:  # A cell's or a module's are its globals.
         return {}
