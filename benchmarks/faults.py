@@ -2,11 +2,11 @@
 
     python -m benchmarks.faults [COUNT] [SEED]
 
-Each rank has a loader's worker, and the widget's monitor samples throughout. Each fault comes
-before any rank has stepped, and the step is then replayed from `zero_grad`, so the final weights
-must equal those of an undisturbed run. After a death, the model is built again and rolled back:
-DDP to the snapshot that nbdist took then, and FSDP2 to one from before the step. With a GPU, the
-ranks use NCCL.
+Each rank has a loader's worker, threads and sub-groups, and the widget samples throughout.
+Each fault comes before any rank has stepped, and the step is then replayed from `zero_grad`, so the
+final weights must equal those of an undisturbed run. After a death, the model is built again and
+rolled back: DDP to the snapshot that nbdist took then, and FSDP2 to one from before the step. With
+a GPU, the ranks use NCCL.
 """
 
 import contextlib
@@ -210,6 +210,7 @@ def main(count=200, seed=0):
         faults = chance.choices(list(odds), list(odds.values()), k=count)
         halves = dict(zip(MODELS, (range(count // 2), range(count // 2, count)), strict=True))
         pool.run(trainee.arrive)
+        pool.run(trainee.make_subgroups)
         loop.soon(Monitor(whole).start, lambda views: None)
         for which, numbers in halves.items():
             pool.run(trainee.build, which)

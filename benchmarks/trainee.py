@@ -37,6 +37,19 @@ def arrive(local_rank, replaced=range(RANKS)):
         held.keepsake = local_rank
         held.loader = DataLoader([1.0], num_workers=1, persistent_workers=True)
         main_namespace()["held"] = held  # Snapshots take what the rank's variables reach.
+        threading.Thread(target=_keep_logging, daemon=True).start()
+
+
+def _keep_logging():
+    """As a logger does, it has threads start and end at any moment."""
+    while True:
+        (timer := threading.Timer(0.05, int)).start()
+        timer.join()
+
+
+def make_subgroups(_):
+    for ranks in ([0, 1], [2, 3], [0, 2], [1, 3]):
+        dist.new_group(ranks)
 
 
 def build(_, which):
