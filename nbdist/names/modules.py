@@ -17,6 +17,10 @@ from nbdist.values import kinds
 from nbdist.wire import as_imported, scopes
 from nbdist.wire.objects import ATOMS
 from nbdist.wire.outline import digest_of
+from nbdist.wire.twins import reach
+
+_NEAR = 300
+_IMMUTABLE = ATOMS | {tuple, frozenset}
 
 
 class ModuleSettings:
@@ -44,9 +48,11 @@ class ModuleSettings:
         self._unread.pop(id(value), None)
 
     def unchanged_keys(self, name: str) -> frozenset[Any] | None:
-        keys = as_imported.unchanged_keys(name, self._observer.value(name))
-        written = self._keys.get(name, set())
-        return None if keys is None or ... in written else keys - written
+        if (keys := as_imported.unchanged_keys(name, value := self._observer.value(name))) is None:
+            return None
+        same = (keys for other, keys in self._keys.items() if self._observer.value(other) is value)
+        written = set().union(*same)
+        return None if ... in written else keys - written
 
     def withheld(self, variables: set[str]) -> tuple[str, ...]:
         placed = sorted(n for n in variables - self._set if _attribute(n) in _state(n).placed)
@@ -108,11 +114,10 @@ class ModuleSettings:
         then = (first and first.digest) or self._first.setdefault(name, now)
         # After `from settings import OPTIONS`, the two names must stay one object on the ranks.
         parts = value if type(value) is tuple else [value]
-        others = (self._observer.value(other) for other in self._set)
-        is_shared = any(id(part) in self._observer.table.by_id for part in parts)
-        if type(value) not in ATOMS:
-            is_shared = is_shared or any(value is other for other in others)
-        return now != then or is_shared
+        if now != then or any(id(part) in self._observer.table.by_id for part in parts):
+            return True
+        others = {id(x) for x in map(self._observer.value, self._set) if type(x) not in _IMMUTABLE}
+        return bool(others) and not others.isdisjoint(reach([value], _NEAR))
 
     def expected(self, variables: set[str], homes: set[str]) -> dict[str, bytes]:
         """What the ranks' own imports should have given. A module's own name is for its source."""

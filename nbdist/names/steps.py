@@ -125,6 +125,20 @@ def _end(node: Any) -> Point:
     return node.end_lineno, node.end_col_offset
 
 
+def _evaluated_at_once(node: Any) -> Iterator[ast.expr]:
+    """As a function or a class is defined: decorators, defaults, bases and attributes' values."""
+    yield from getattr(node, "decorator_list", ())
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
+            yield from filter(None, (*node.args.defaults, *node.args.kw_defaults))
+        case ast.ClassDef():
+            yield from node.bases
+            for statement in node.body:
+                yield from _evaluated_at_once(statement)
+        case ast.Assign(value=value) | ast.AnnAssign(value=value) if value:
+            yield value
+
+
 class _Flattener:
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -189,12 +203,13 @@ class _Flattener:
                 if target:
                     self._add(target, target)
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                self.visit_all(list(_evaluated_at_once(node)))
                 self._add(ast.Name(name, ast.Store()), node)
             case ast.Attribute(owner, attribute):
                 self._program.attributes.add(attribute)
                 self._visit(owner)
             case ast.Lambda():
-                pass
+                self.visit_all(list(_evaluated_at_once(node)))
             case ast.Call():
                 self._call(node)
             case _:

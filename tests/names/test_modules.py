@@ -432,3 +432,19 @@ with nbdist.DevicePool(cpus=1) as pool:
     print(*pool.run(config.read))"""
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert (done.stdout, done.stderr) == (b"2\n", b"")
+
+
+@pytest.mark.parametrize(
+    ("read", "reset"),
+    [("config.by_default", "config.CFG['lr'] = 1"), ("train.by_import", "config.CFG['lr'] = 1")],
+)
+def test_a_reset_to_the_imported_value_arrives_under_any_name(kernel, read, reset):
+    cells = [
+        "import config, train",
+        "%%prun\nconfig.CFG['lr'] = 5",
+        reset,
+        f"%%prun\nassert {read}(0) == 1",
+        f"%%prun\nassert train.CFG['lr'] == config.CFG['lr'] == {read}(0) == 1",
+    ]
+    for cell in write(kernel, "\0".join(cells), config=CONFIG, train=TRAIN).split("\0"):
+        kernel.run(cell)

@@ -183,3 +183,20 @@ def test_a_change_to_the_items_of_the_users_own_container_is_told(kernel, base, 
     assert not kernel.run("len(own)").stderr
     kernel.run(f"%%prun\n{edit}")
     assert "%nbdist fetch own" in kernel.run("len(own)").stderr
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "def uses(x=best): pass",
+        "uses = lambda *, x=best: x",
+        "class Uses:\n    x: int = best",
+        "class Uses:\n    def method(self, x=best): pass",
+        "import functools\n@functools.lru_cache(best)\ndef uses(): pass",
+    ],
+)
+def test_a_definition_that_takes_a_value_which_the_ranks_changed_is_told(kernel, definition):
+    kernel.run("best = 1")
+    kernel.run("%%prun\nbest += 1")
+    assert not kernel.run("def later(): return best").stderr
+    assert "fetch best" in kernel.run(definition).stderr
