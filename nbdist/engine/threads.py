@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from itertools import starmap
 from types import FrameType
 
@@ -13,6 +14,7 @@ from nbdist.engine.frames import local_variables, stacks
 
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed")
 _engines: set[threading.Thread] = set()
+communicating: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # They have used a group.
 
 
 def note_engines() -> None:
@@ -40,7 +42,8 @@ def any_at_work() -> bool:
 
 def _is_at_work(thread: threading.Thread, frames: list[FrameType]) -> bool:
     if thread.daemon:
-        return any(frame.f_code.co_filename.startswith(_DISTRIBUTED) for frame in frames)
+        files = (frame.f_code.co_filename for frame in frames)
+        return thread in communicating or any(file.startswith(_DISTRIBUTED) for file in files)
     top = frames[-1]
     queue = local_variables(top).get("work_queue") if top.f_code.co_name == "_worker" else None
     return queue is None or not queue.empty()

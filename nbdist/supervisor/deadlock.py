@@ -54,6 +54,17 @@ def unmatched(rank: int, traffic: Mapping[int, Traffic]) -> dict[str, set[int]]:
     return {kind: peers for kind, peers in missing.items() if peers}
 
 
+def progress(rank: int, snapshots: Mapping[int, Snapshot]) -> Traffic:
+    """The counts that move when its main thread does. Other threads may talk on for ever."""
+    own = snapshots[rank].traffic
+    if not own.background:
+        return own
+    traffic, main = {r: seen.traffic for r, seen in snapshots.items()}, own.in_foreground()
+    is_blocked = snapshots[rank].blocked_in is not None
+    shares_its_group = unmatched(rank, traffic) and not unmatched(rank, {**traffic, rank: main})
+    return own if is_blocked and shares_its_group else main
+
+
 def leftovers(traffic: Mapping[int, Traffic]) -> dict[int, set[int]]:
     """For each rank that ended with something in flight that no peer matched, who is missing."""
     first = traffic[0]

@@ -99,8 +99,8 @@ class Watch:
         held = {rank: at for call in calls for rank, at in call.held.items()}
         snapshots |= {rank: Snapshot(at.traffic) for rank, at in held.items()}
         picture = {
-            rank: (rank in running and running[rank].id, seen.position, seen.traffic)
-            for rank, seen in snapshots.items()
+            r: (r in running and running[r].id, seen.position, deadlock.progress(r, snapshots))
+            for r, seen in snapshots.items()
         }
         if picture != self._still[0]:
             self._still = picture, state.now, snapshots
@@ -217,7 +217,7 @@ class Watch:
             rank = state.ranks[number]
             rank.wait = waits.get(number)
             rank.status = Status.WAITING if rank.wait else Status.RUNNING
-        seen = (waits, [self._still[2][rank].traffic for rank in waits])
+        seen = (waits, [deadlock.progress(rank, self._still[2]) for rank in waits])
         if seen != self._waits_since[0]:
             self._waits_since = seen, state.now
         return state.now - self._waits_since[1]

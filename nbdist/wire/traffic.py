@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 NEW_GROUP = "new_group"  # Making a group is counted as a collective of this imaginary group.
@@ -32,6 +32,16 @@ class Traffic:
     making: tuple[str, tuple[int, ...]] | None = None  # The newest sub-group that it asked for.
     background: frozenset[str] = field(default=frozenset(), compare=False)  # Other threads' groups.
     has_helpers: bool = field(default=False, compare=False)  # Other threads are at work.
+
+    def in_foreground(self) -> Traffic:
+        """Without the counts of the groups that other threads use."""
+        others = self.background
+        return replace(
+            self,
+            collectives={group: n for group, n in self.collectives.items() if group not in others},
+            sent={key: n for key, n in self.sent.items() if key[0] not in others},
+            received={key: n for key, n in self.received.items() if key[0] not in others},
+        )
 
 
 @dataclass(frozen=True)

@@ -163,3 +163,27 @@ def test_the_pool_outlives_its_temporary_folder(kernel):
     assert kernel.ranks(code) == [(6, 2)] * 2
     assert folder.stat().st_mode & 0o777 == 0o700
     assert kernel.eval("pool.client[:].apply_sync(abs, -1)") == [1, 1]
+
+
+CHATTER = """%%prun
+import contextlib, threading
+beside, done, model = dist.new_group(), threading.Event(), DDP(torch.nn.Linear(1, 1))
+started = threading.Event()
+def chatter():
+    while not done.wait({pause} * (rank + 1)):
+        with contextlib.suppress(Exception): total(beside); started.set()
+threading.Thread(target=chatter, daemon=True).start()
+started.wait()"""
+
+
+@pytest.mark.parametrize("pause", [0.001, 0.05])
+def test_a_thread_that_keeps_communicating_hides_no_deadlock_and_is_none(new_kernel, pause):
+    kernel = new_kernel()
+    kernel.run("import torch, torch.distributed as dist\n%nbdist start --cpus 2")
+    kernel.run(SETUP)
+    kernel.run(CHATTER.format(pause=pause))
+    for _ in range(10):
+        assert not kernel.run("%%prun\ntotal(None);").stderr
+    kernel.run("%%prun\nif rank: 1 / 0\nmodel(torch.ones(1)).backward()", "RankError")
+    repair(kernel)
+    assert kernel.ranks("total(None)") == [3, 3]

@@ -121,7 +121,8 @@ def watch_background_use(notify: Callable[[Group], None]) -> None:
     is_not_a_member = internals._rank_not_in_group
 
     def _rank_not_in_group(group: Group) -> bool:
-        if threads.is_background(threading.current_thread()):
+        if threads.is_background(thread := threading.current_thread()):
+            threads.communicating.add(thread)
             notify(group or internals._world.default_pg)
         return is_not_a_member(group)
 
