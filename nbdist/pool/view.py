@@ -244,16 +244,19 @@ class View:
         A batch that is a list of samples is collated.
         """
         from nbdist.values.batches import as_tensors, for_device
+        from nbdist.wire.feeding import copied
 
         if isinstance(batches, Mapping):
             raise TypeError("feed_parallel takes a list of batches; pool.scatter splits a dict")
-        batches = list(batches)
+        read = (as_tensors(batch, stacks=True) for batch in batches)
+        # An iterator may fill one buffer again and again.
+        batches = list(read if isinstance(batches, Sequence) else map(copied, read))
         if len(batches) != len(self._ranks):
             raise SpecError(
                 f"feed_parallel takes one batch for each of the {len(self._ranks)} ranks, but got "
                 f"{len(batches)}; pool.scatter splits one batch"
             )
-        return PerRank((for_device(as_tensors(b, stacks=True)) for b in batches), self._ranks)
+        return PerRank(map(for_device, batches), self._ranks)
 
     def sync(self) -> None:
         """Wait for the calls made so far, and for every device."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +21,10 @@ from nbdist.values.split import split
 
 _REPLICAS = (
     "a ParallelExecutor has trained its replicas. Load the executor's state_dict() into the model"
+)
+_COUNT = (
+    "nbdist: `{name}` is an integer, and run gives its mean over the ranks' shares, not its sum. "
+    "For a total, let step return a value for each sample, and add them up here"
 )
 
 
@@ -58,6 +63,7 @@ class ParallelExecutor:
             raise SpecError("an optimizer needs loss_name, the key of the loss in step's dict")
         self._pool, self._step, self._loss_name = pool, step, loss_name
         self._trains = optimizer is not None
+        self._counts: set[str] = set()  # The integer outputs that the user was told of.
         self._key = uuid.uuid4().hex
         self._replacements = [rank.replacements for rank in ranks]
         weakref.finalize(self, self._control.forget, self._key).atexit = False
@@ -94,8 +100,12 @@ class ParallelExecutor:
         )
         if self._trains and (model := self._model()) is not None:
             self._pool._trained_a_copy(model, _REPLICAS)
-        columns = zip(*itertools.compress(fetched, counts), strict=True)
+        columns = list(zip(*itertools.compress(fetched, counts), strict=True))
         weights = [count for count in counts if count]
+        for name, parts in zip(names, columns, strict=True):
+            if parts[1:] and all(map(_is_a_count, parts)) and name not in self._counts:
+                self._counts.add(name)
+                print(_COUNT.format(name=name), file=sys.stderr)
         return [_join(name, parts, weights) for name, parts in zip(names, columns, strict=True)]
 
     def _shares(self, feed: Any) -> tuple[PerRank[Any], list[int]]:
@@ -148,6 +158,10 @@ def _check_model(model: object) -> None:
         )
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise SpecError("each rank would start the model's lazy layers differently; call it once")
+
+
+def _is_a_count(part: torch.Tensor) -> bool:
+    return not part.ndim and part.dtype in (torch.int32, torch.int64)
 
 
 def _join(name: str, parts: Sequence[torch.Tensor], counts: Sequence[int]) -> torch.Tensor:
