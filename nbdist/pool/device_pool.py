@@ -80,6 +80,7 @@ class DevicePool(View):
         return pool
 
     def _open(self, request: PoolRequest) -> None:
+        startup.require_folder()
         whole = self._sees_whole_group
         if request.name is None:
             self._use(*startup.start(request, sees_whole_group=whole), request)
@@ -119,6 +120,7 @@ class DevicePool(View):
             except NbdistError as error:
                 why = f"new ranks did not start ({error})"
                 old.close()
+        startup.require_folder()
         self.close()
         self._open(self._request)
         return why

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from nbdist.cluster import loop
 from nbdist.cluster.cluster import Cluster
 from nbdist.cluster.mesh import find_cut
-from nbdist.errors import NbdistError, interruption
+from nbdist.errors import NbdistError, SpecError, interruption
 from nbdist.host import networks
 from nbdist.names.surroundings import Setting, setting_now
 from nbdist.output.console import Console
@@ -24,6 +24,12 @@ if TYPE_CHECKING:
     from nbdist.pool.dispatch import Dispatcher
 
 T = TypeVar("T")
+
+
+def require_folder() -> None:
+    """Neither torch nor the controller starts without one."""
+    if setting_now().cwd is None:
+        raise SpecError("the working folder has been deleted; change to another, as with %cd ~")
 
 
 def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dispatcher]:

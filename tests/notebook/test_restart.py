@@ -84,3 +84,12 @@ def test_a_package_that_now_comes_first_on_the_path_is_a_change(tmp_path):
     assert installation.find_change(sys.path) == ""
     (tmp_path / "psutil.py").touch()
     assert installation.find_change([str(tmp_path), *sys.path]) == str(tmp_path / "psutil.py")
+
+
+def test_a_cold_restart_in_a_deleted_folder_is_refused_and_costs_nothing(kernel):
+    kernel.run("%%prun\nkept = rank")
+    kernel.run("home = os.getcwd(); os.mkdir('gone'); os.chdir('gone'); os.rmdir(os.getcwd())")
+    kernel.run("os.environ['OMP_DYNAMIC'] = 'false'")
+    said = kernel.run("%nbdist restart", "UsageError").stderr
+    kernel.run("os.chdir(home); del os.environ['OMP_DYNAMIC']")
+    assert "working folder has been deleted" in said and kernel.ranks("kept") == [0, 1]
