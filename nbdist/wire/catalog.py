@@ -67,6 +67,10 @@ class Record:
     def is_automatic(self) -> bool:
         return self.name.startswith(AUTOMATIC)
 
+    def supersedes(self, other: Record) -> bool:
+        """A model that was built again and died at once is no successor of a trained one."""
+        return self.is_automatic and other.restored and (self.steps or 0) >= (other.steps or 0)
+
     @property
     def variables(self) -> set[str]:
         return set(map(variable_of, self.names))
@@ -108,7 +112,7 @@ class Catalog:
     def with_record(self, new: Record) -> Catalog:
         """What a name held before becomes the spare, since that name is likely to come again."""
         old = self.find(new.name)
-        kept = [r for r in self.records if r is not old and not (new.is_automatic and r.restored)]
+        kept = [r for r in self.records if r is not old and not new.supersedes(r)]
         spare = old.slot if old and old.slot != new.slot else None
         return Catalog(self.version + 1, (*kept, new), spare)
 

@@ -166,3 +166,34 @@ def run(local_rank, line):
     error = kernel.run("pool.run(run, '')", raises="RankDiedError").traceback
     assert "3 of `optimizer`, 2 of `sgd`" in error
     assert kernel.eval(f"list(pool.run(run, {lines_in(error)[0]!r}))") == [2] * RANKS
+
+
+def test_an_untrained_model_does_not_replace_one_that_was_restored(kernel, training):
+    training.build()
+    training.train(2)
+    warm = training.mark(buffers=False)
+    training.kill(2)
+    training.build()
+    kernel.run("%nbdist rollback death-1")
+    training.build("seed=1")
+    assert lines_in(training.kill(1)) == ["%nbdist rollback death-2", "%nbdist rollback death-1"]
+    training.build()
+    kernel.run("%nbdist rollback death-1")
+    assert training.mark(buffers=False) == warm
+
+
+def test_building_again_does_not_cost_a_moving_average(kernel, training):
+    make = """
+import types
+average = {key: p.detach().clone() for key, p in model.named_parameters()}
+keeper = types.SimpleNamespace(shadow=[p.detach().clone() for p in model.parameters()])"""
+    shadows = "[*average.values(), *keeper.shadow]"
+    training.build()
+    training.on_ranks(f"{make}\nfor _ in {shadows}: _.fill_(7)")
+    error = training.kill(0)
+    assert "`average`, `keeper.shadow`" in error
+    training.build("seed=1")
+    training.on_ranks(make)
+    kernel.run(*lines_in(error))
+    assert all(kernel.ranks(f"all((t == 7).all() for t in {shadows})"))
+    training.on_ranks("del average, keeper")

@@ -261,3 +261,59 @@ def test_an_error_is_shown_though_its_cleanup_waits(kernel, training, end):
     training.build()
     code = f"try:\n    if rank == 1: raise ValueError(6 * 7)\n    train({STATE}, 1)\n{end}"
     assert "rank 1 raised ValueError: 42" in training.on_ranks(code, "DeadlockError").traceback
+
+
+def test_a_copy_of_the_weights_is_named_and_goes_back_only_if_asked(kernel, training):
+    training.build()
+    training.on_ranks("""
+average = {key: t.clone().zero_() for key, t in model.state_dict().items()}
+views, parameters, data = model.state_dict(), list(model.parameters()), [torch.ones(16, 8)]
+class Strict:
+    def __getattr__(self, name): raise KeyError(name)
+strict = Strict()""")
+    change, read = "for _ in average.values(): _ += 1", "average['module.0.bias'][0].item()"
+    said = kernel.run("%nbdist snapshot").stdout
+    assert "weights in `average` is left out" in said
+    training.on_ranks(change)
+    assert "does not have `average`." in kernel.run("%nbdist rollback").stdout
+    assert (
+        "Note" not in kernel.run(f"%nbdist snapshot {re.search('--only [a-z,]*', said)[0]}").stdout
+    )
+    training.on_ranks(change)
+    assert "Note" not in kernel.run("%nbdist rollback").stdout
+    assert kernel.ranks(read) == [1] * RANKS
+    training.on_ranks("del average, views, parameters, data, strict")
+
+
+def test_new_settings_that_a_rollback_undoes_are_told(kernel, training):
+    training.build()
+    kernel.run("%nbdist snapshot")
+    training.on_ranks("""
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.5, 0.9), weight_decay=0)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000, 0.9)
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+model.register_comm_hook(power.PowerSGDState(None), power.powerSGD_hook)""")
+    assert re.findall("Note: (.*)", kernel.run("%nbdist rollback").stdout) == [
+        "the communication hook of `model` keeps its state.",
+        "`betas` of `optimizer` went back from (0.5, 0.9) to (0.9, 0.999).",
+        "`weight_decay` of `optimizer` went back from 0 to 0.01.",
+        "`step_size` of `scheduler` went back from 1000 to 2.",
+    ]
+
+
+@pytest.mark.parametrize("where", ["", "%%prun\n"])
+def test_restored_code_reads_the_variables_as_they_are_now(kernel, training, where):
+    kernel.run(f"""{where}
+import dataclasses
+scale = 1
+@dataclasses.dataclass
+class Plan:
+    rate: object
+    def read(self): return scale""")
+    training.on_ranks("plan = Plan(lambda: scale); method = Plan.read")
+    kernel.run("%nbdist snapshot --only plan")
+    kernel.run("%nbdist rollback")
+    kernel.run(f"{where}scale = 2")
+    found = kernel.ranks("scale, plan.read(), plan.rate(), type(plan) is Plan, Plan.read is method")
+    assert found == [(2, 2, 2, True, True)] * RANKS
+    training.on_ranks("del plan, method")

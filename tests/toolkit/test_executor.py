@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import io
 import os
 
 import numpy as np
@@ -134,3 +136,39 @@ def test_bad_arguments_are_named(pool, pool3, model, step, sgd):
         owner.run(["loss"], PerRank([batch_of(2)]))
     with pytest.raises(nbdist.RankError, match="must be one number"):
         ParallelExecutor(pool, model, step, optimizer=sgd, loss_name="out").run([], batch_of(4))
+
+
+def test_a_count_that_is_averaged_is_told_once(pool3, model, step, capsys):
+    executor = ParallelExecutor(pool3, model, step)
+    for told in (1, 0):
+        executor.run(["loss", "n"], batch_of(6))
+        assert capsys.readouterr().err.count("is an integer") == told
+
+
+@pytest.mark.parametrize("width", [2, 1 << 20])
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+def test_an_iterator_that_feeds_may_reuse_its_buffer(pool3, make, width):
+    def batches():
+        buffer, names = make((1, width)), [""]
+        for number in range(3):
+            buffer[:], names[0] = number, str(number)
+            yield {"x": buffer, "names": names}
+
+    fed = [pool3.feed_parallel(batches()) for _ in range(2)]
+    for feed in fed:
+        found = pool3.run(lambda _, batch: (batch["x"].mean().item(), *batch["names"]), feed)
+        assert found == [(0, "0"), (1, "1"), (2, "2")]
+
+
+def test_a_snapshot_says_that_it_leaves_the_replicas_out(pool3, model, step):
+    executor = ParallelExecutor(pool3, model, step)
+
+    def take(_):
+        other = torch.nn.Linear(1, 1)
+        nbdist.snapshot()
+        return other.in_features
+
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        pool3.run(take)
+    pool3._control.drop_snapshots(None)
+    assert "ParallelExecutor's replicas are left out" in said.getvalue() and executor.state_dict()

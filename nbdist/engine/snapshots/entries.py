@@ -80,11 +80,9 @@ class Capture:
         self._trained: dict[str, list[int]] = {}  # By entry: unsharded weights and their state.
         self._scope = scope
 
-    def add_all(self, only: Sequence[str] | None, *, with_shards: bool = True) -> None:
+    def add_all(self, items: Iterable[Item], only: Sequence[str] | None = None) -> None:
         self.random = pickle.dumps(list(map(generator_state, global_generators())))
-        for item in self._scope.items(only):
-            if not with_shards and self._scope.is_sharded(item.value):
-                continue
+        for item in items:
             try:
                 self._add(item)
             except Exception as error:
@@ -149,6 +147,7 @@ class Capture:
         layouts = {key: self._scope.named.layout(p) for key, p in distinct.items()}
         whole = (key for key, p in owners.items() if layouts[id(p)] is not Layout.SHARDED)
         self._trained[item.name] = [indices[key] for key in whole]
+        self._trained[item.name] += pickled.tensors * item.is_shadow
         self.joint += [item.name] * any(layout is not Layout.OWN for layout in layouts.values())
         self.entries.append(
             Entry(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist.engine.snapshots import entries, parts, saving, trainers
+from nbdist.engine.snapshots import entries, parts, saving, shadows, trainers
 from nbdist.engine.snapshots.entries import Entry
 from nbdist.engine.snapshots.packing import Unpacker
 from nbdist.engine.snapshots.restoring import Plan, Refused
@@ -140,7 +140,8 @@ class Rollback:
     def _others(self) -> list[str]:
         """Training state that stays as it is."""
         inside = [found.name for found in self._scope.named.trainers]
-        return [
+        copies = (item.name for item in shadows.find(self._scope))
+        return [c for c in copies if not any(is_within(c, n) for n in self._record.names)] + [
             found.name
             for found in self._scope.named.found
             if id(state.unwrap(found.value)) not in self._plan.targets

@@ -9,11 +9,14 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 import xxhash
+
+from nbdist.wire import codec, definitions
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_WORDS = 1024
@@ -206,7 +209,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if is_trained := value.requires_grad and value.is_leaf:
                 self.trained.append(index)
             return _tensor, (index, isinstance(value, torch.nn.Parameter), is_trained)
-        return super().reducer_override(value)
+        # cloudpickle would put old methods, with copies of the globals, back into a live class.
+        if isinstance(value, (type, FunctionType, CodeType)):
+            return codec.Encoder(codec.main_namespace()).reducer_override(value)
+        special = definitions.reduce_decorated(value) or definitions.reduce_singleton(value)
+        return special or super().reducer_override(value)
 
 
 class Unpacker:

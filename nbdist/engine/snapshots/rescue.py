@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from nbdist.devices.selection import name_ranks
-from nbdist.engine.snapshots import saving
+from nbdist.engine.snapshots import saving, shadows
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.loading import rollback_line
 from nbdist.engine.snapshots.parts import Writer
@@ -20,7 +20,7 @@ from nbdist.engine.training import state
 from nbdist.engine.training.state import Layout
 from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
-from nbdist.wire.catalog import AUTOMATIC, Catalog, Record, list_names
+from nbdist.wire.catalog import AUTOMATIC, Catalog, Record, list_names, variable_of
 
 _NO_SNAPSHOT = (
     "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() every so "
@@ -56,7 +56,10 @@ class Survey:
             if sharded and all(layout(f.value) is not Layout.REPLICATED for f in found):
                 self._problem = self.sharded
             elif any(f.variable not in scope.lasting or is_work(f.variable) for f in found):
-                self.capture.add_all(None, with_shards=not sharded)
+                items = scope.items(None)
+                items = [x for x in items if not (sharded and scope.is_sharded(x.value))]
+                items += [x for x in shadows.find(scope) if is_work(variable_of(x.name))]
+                self.capture.add_all(items)
         except Exception as error:  # It runs users' code, and must not cost the repair.
             self._problem = describe(error)
 
@@ -142,14 +145,15 @@ def _save(
     lent = frozenset.intersection(*(holding.lendable for holding in others)) - differing
     names = saving.union(holding.names for holding in others)
     digest = xxhash.xxh3_128_digest(repr([(h.names, h.digests) for h in others[:1]]).encode())
-    waiting = [r for r in team.catalog.records if r.is_automatic and not r.restored]
+    earlier = [record for record in team.catalog.records if record.is_automatic]
+    waiting = [record for record in earlier if not record.restored]
     record = next((record for record in waiting if record.digest == digest and not differing), None)
     if record is None:
         borrowers = frozenset(range(len(team.hosts))).difference(kept)
         if team.rank in replaced:
             capture.random = b""
         slot, _ = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
-        taken = [r.name.removeprefix(AUTOMATIC) for r in team.catalog.records if r.is_automatic]
+        taken = [r.name.removeprefix(AUTOMATIC) for r in earlier]
         name = f"{AUTOMATIC}{max(map(int, taken), default=0) + 1}"
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
     team.publish(team.catalog.with_record(record))
@@ -161,10 +165,11 @@ def _save(
         counts = zip(first.optimizers, first.steps, strict=True)
         lines.append(f"Steps: {', '.join(f'{steps:,} of `{name}`' for name, steps in counts)}.")
     lines += [
-        f"Snapshot `{old.name}`, from an earlier death, was never restored. It has {old.contents}, "
+        f"Snapshot `{old.name}`, from an earlier death, "
+        f"{'is further on' if old.restored else 'was never restored'}. It has {old.contents}, "
         f"and may be the one that you want:\n    {rollback_line(old.name, in_code=False)}"
-        for old in reversed(waiting)
-        if old.name != record.name
+        for old in reversed(earlier)
+        if old.name != record.name and not record.supersedes(old)
     ]
     own = [name for name in names if name not in lent]
     gone = f", and so is its own {list_names(own)}" if own else ""

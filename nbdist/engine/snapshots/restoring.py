@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -67,6 +69,9 @@ class Plan:
             put = functools.partial(entries.set_generator_state, core)
             return self._loads.append((entry.name, put, entries.generator_state(core), saved))
         now = _copy_of(core.state_dict())
+        if state.kind_of(core) is state.Kind.SCHEDULER and type(now) is type(saved) is dict:
+            settings = inspect.signature(type(core)).parameters.keys() - {"last_epoch"}
+            self._tell_settings(entry.name, sorted(settings), [now], [saved])
         return self._loads.append((entry.name, core.load_state_dict, now, saved))
 
     def at_finish(self, step: Callable[..., object], *args: Any) -> None:
@@ -160,6 +165,8 @@ class Plan:
             self.at_finish(wrappers.drop_unreduced, root)
         for ddp in self._scope.ddp_wrappers(model):
             self.at_finish(setattr, ddp, "require_forward_param_sync", saved.sends_buffers)
+            if wrappers.has_hook_state(ddp):
+                self.notes.append(f"the communication hook of `{entry.name}` keeps its state")
             if saved.is_new and not _graphs_exist():
                 self.at_finish(wrappers.forget_buckets, ddp)
 
@@ -182,13 +189,22 @@ class Plan:
             follows = moved and word == STATE and field != "step"
             device = parameters[place].device if follows else None
             new[field] = self._reuse(live.get(field), index, device)
-        before = optimizer.param_groups[0].get("lr")
-        rate = saved.groups[0].get("lr")
-        if isinstance(before, float) and isinstance(rate, float) and before != rate:
-            text = f"the learning rate of `{entry.name}` went back from {before:.3g} to {rate:.3g}"
-            self.notes.append(text)
+        settings = [key for key in getattr(optimizer, "defaults", ()) if key != "params"]
+        self._tell_settings(entry.name, settings, optimizer.param_groups, saved.groups)
         self.at_finish(_set_optimizer, optimizer, saved)
         self.at_finish(_clear_gradients, parameters, saved.had_gradients)
+
+    def _tell_settings(
+        self, name: str, keys: Iterable[str], now: list[Any], then: list[Any]
+    ) -> None:
+        """`now` and `then` are groups of them. The user may have meant to try new ones."""
+        for key in keys:
+            pairs = (
+                (_shown(a.get(key)), _shown(b.get(key))) for a, b in zip(now, then, strict=True)
+            )
+            if change := next(((a, b) for a, b in pairs if a and b and a != b), None):
+                what = "the learning rate" if key == "lr" else f"`{key}`"
+                self.notes.append(f"{what} of `{name}` went back from {change[0]} to {change[1]}")
 
     def _reuse(self, live: Any, index: int, device: torch.device | None) -> Any:
         """The tensor that is there, since a compiled step may point to it, or else a new one."""
@@ -217,6 +233,15 @@ class Refused(SpecError):
     def __init__(self, name: str, why: str) -> None:
         super().__init__(why)
         self.name = name
+
+
+def _shown(setting: Any) -> str:
+    """Empty for one that is not plain."""
+    if isinstance(setting, (tuple, list, Counter)):
+        return f"({', '.join(map(_shown, setting))})"
+    if isinstance(setting, float):
+        return f"{setting:.6g}"
+    return repr(setting) if isinstance(setting, (int, str)) else ""
 
 
 def _copy_of(value: Any) -> Any:

@@ -11,18 +11,24 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from nbdist.devices.selection import name_ranks
-from nbdist.engine.snapshots import memory, parts
+from nbdist.engine.snapshots import memory, parts, shadows
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.memory import Block
 from nbdist.engine.snapshots.parts import Writer, host_part, rank_part
 from nbdist.engine.snapshots.scope import Scope
 from nbdist.engine.snapshots.team import Team
+from nbdist.engine.training import executor
 from nbdist.errors import SpecError
 from nbdist.spmd.where import synchronize_device
-from nbdist.wire.catalog import Record, Report, Slot, variable_of
+from nbdist.wire.catalog import Record, Report, Slot, list_names, variable_of
 from nbdist.wire.memory import in_units
 
 _MESSAGE_BYTES = 256 << 20
+_EXECUTOR = "a ParallelExecutor's replicas are left out; its state_dict() gives their weights"
+_SHADOWS = (
+    "the copy of a model's weights in {names} is left out. If it should go back too, as a moving "
+    "average should, use --only {only}"
+)
 
 
 class Loan(NamedTuple):
@@ -60,7 +66,8 @@ def take(
         spare = team.catalog.spare
         is_ready = spare and spare.is_written
         writer.start_ahead(open_parts(team, spare)[0] if spare and is_ready else None)
-        capture.add_all(only)
+        capture.add_all(scope.items(only), only)
+        capture.notes += _left_out(scope, capture) if only is None else ()
         samples = capture.samples() if shares_a_host else {}
         names = [entry.name for entry in capture.entries]
         return Look(names, capture.joint, lost, capture.steps, capture.notes, samples, writer.alike)
@@ -84,6 +91,14 @@ def take(
     record = Record(name, slot, time.time(), names, looks[0].steps)
     team.publish(team.catalog.with_record(record))
     return Report(record, team.gather_notes([own.notes for own in looks]))
+
+
+def _left_out(scope: Scope, capture: Capture) -> list[str]:
+    notes = [_EXECUTOR] * executor.has_replicas()
+    if copies := [item.name for item in shadows.find(scope)]:
+        variables = union([(variable_of(entry.name) for entry in capture.entries), copies])
+        notes.append(_SHADOWS.format(names=list_names(copies), only=",".join(variables)))
+    return notes
 
 
 def _refuse_a_part(looks: list[Look]) -> None:

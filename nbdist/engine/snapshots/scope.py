@@ -38,6 +38,7 @@ class Item:
     kind: str
     value: Any
     trainer: str = ""
+    is_shadow: bool = False  # It is compared between the ranks, as weights are.
 
 
 def parse_names(only: str | Iterable[str] | None) -> list[str] | None:
@@ -169,16 +170,16 @@ def _plain_items(name: str, value: Any, depth: int) -> list[Item]:
     inside = state.named({name: value})
     if not (inside.found or inside.trainers):
         return [Item(name, VALUE, value)]
-    parts = _assignable(name, value).items() if depth else ()
+    parts = assignable(name, value).items() if depth else ()
     kept = ((path, part) for path, part in parts if not isinstance(part, _NOT_STATE))
     return [item for path, part in kept for item in _plain_items(path, part, depth - 1)]
 
 
-def _assignable(name: str, value: Any) -> dict[str, Any]:
+def assignable(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, (dict, list)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return {f"{name}[{key!r}]": part for key, part in items if type(key) in (str, int)}
-    is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
     has_own = scopes.is_users_class(type(value)) or kinds.is_plain_instance(value)
     own = objects.attributes(value) if has_own and not is_frozen else {}
     return {f"{name}.{key}": part for key, part in own.items() if key.isidentifier()}

@@ -37,6 +37,10 @@ def share(key: str, owner: str, make_optimizer: Callable[[Any], Any] | None) -> 
     install(key, tasks.stash[owner].model, make_optimizer)
 
 
+def has_replicas() -> bool:
+    return any(isinstance(held, _Replica) for held in list(tasks.stash.values()))
+
+
 def state_dict(key: str) -> Any:
     return tasks.stash[key].model.state_dict()
 

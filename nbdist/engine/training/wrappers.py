@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.engine.groups import c10d
@@ -159,6 +160,12 @@ def _renew_reducer(model: Any) -> None:
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
         model.register_comm_hook(state, hook)
+
+
+def has_hook_state(model: Any) -> bool:
+    """Such as PowerSGD's errors."""
+    states = (state for _, state in getattr(model, "_comm_hooks", ()))
+    return any(not isinstance(state, (type(None), dist.ProcessGroup)) for state in states)
 
 
 def _reset_fsdp1(model: Any) -> None:
