@@ -73,7 +73,8 @@ class Ranks:
             done = asked.result(SECONDS)
             assert not done.failure, f"{done.failure.traceback}\n{done.failure.message}"
             courier = Courier(self.cluster, lambda *_: None)
-            values.append(codec.unpack(self._wait(courier.receive(rank, done.value)).open()))
+            package = done.value and self._wait(courier.receive(rank, done.value))
+            values.append(package and codec.unpack(package.open()))
         return values
 
     def kill(self, rank):
