@@ -62,6 +62,7 @@ class Record:
     # Only for one that was taken after a death:
     digest: bytes = b""
     restored: bool = False
+    numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)  # Each survivor's.
 
     @property
     def is_automatic(self) -> bool:

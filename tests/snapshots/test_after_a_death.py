@@ -186,14 +186,18 @@ def test_building_again_does_not_cost_a_moving_average(kernel, training):
     make = """
 import types
 average = {key: p.detach().clone() for key, p in model.named_parameters()}
-keeper = types.SimpleNamespace(shadow=[p.detach().clone() for p in model.parameters()])"""
-    shadows = "[*average.values(), *keeper.shadow]"
+keeper = types.SimpleNamespace(n=0, shadow=[p.detach().numpy().copy() for p in model.parameters()])
+flat, best, history = nn.utils.parameters_to_vector(model.parameters()).detach(), 9.0, []"""
+    shadows = "[*average.values(), *keeper.shadow, flat, *history[0].values()]"
     training.build()
-    training.on_ranks(f"{make}\nfor _ in {shadows}: _.fill_(7)")
+    training.on_ranks(f"""{make}
+history.append({{key: t.clone() for key, t in average.items()}})
+keeper.n, best = 20, 0.5
+for _ in {shadows}: _[:] = 7""")
     error = training.kill(0)
-    assert "`average`, `keeper.shadow`" in error
+    assert "`average`, `keeper.shadow`, `flat`, `history`" in error
     training.build("seed=1")
     training.on_ranks(make)
-    kernel.run(*lines_in(error))
+    assert "were: keeper.n = 20; best = 0.5." in kernel.run(*lines_in(error)).stdout
     assert all(kernel.ranks(f"all((t == 7).all() for t in {shadows})"))
-    training.on_ranks("del average, keeper")
+    training.on_ranks("del average, keeper, flat, history")

@@ -31,6 +31,7 @@ from nbdist.spmd.where import get_device
 from nbdist.wire.catalog import Report, list_names
 
 _SHOWN_PROBLEMS = 6
+_SHOWN_NUMBERS = 20
 
 
 class Finding(NamedTuple):
@@ -108,6 +109,8 @@ class Rollback:
             plan.at_finish(_set_random_state, manifest.random)
         else:
             notes.append("the random state was lost with the old process, and stays as it is")
+        if only is None and (reset := self._numbers_reset()):
+            notes.append(f"these numbers are not restored, and at the death were: {reset}")
         if only is None and (others := self._others()):
             notes.append(f"the snapshot does not have {list_names(others)}")
         return Finding([entry.name for entry in chosen], asked, problems, notes, bool(skipped))
@@ -136,6 +139,15 @@ class Rollback:
             if found.name in lacking and id(state.unwrap(found.value)) not in self._plan.targets
             if not only or any(is_within(found.name, name) for name in only)
         }
+
+    def _numbers_reset(self) -> str:
+        """Building again resets a step counter or a best score, and each rank may have its own."""
+        then = self._record.numbers.get(self._team.rank, {})
+        now = shadows.numbers(self._scope) if then else {}
+        names = self._record.names
+        changed = (n for n in then if n in now and repr(now[n]) != repr(then[n]))
+        left = [n for n in changed if not any(is_within(n, name) for name in names)]
+        return "; ".join(f"{name} = {then[name]!r}" for name in left[:_SHOWN_NUMBERS])
 
     def _others(self) -> list[str]:
         """Training state that stays as it is."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import xxhash
 
@@ -40,6 +40,7 @@ class Holding:
     digests: Mapping[str, bytes] = field(default_factory=dict)
     optimizers: tuple[str, ...] = ()
     sharded: str = ""  # What it had to leave out, in words.
+    numbers: Mapping[str, float] = field(default_factory=dict)
 
 
 class Survey:
@@ -49,6 +50,7 @@ class Survey:
         self.is_saved = False
         self._lasting = scope.lasting
         self._problem = self.sharded = ""
+        self._numbers: dict[str, float] = {}
         try:
             layout, found = scope.named.layout, scope.named.found
             if sharded := [f.name for f in found if layout(f.value) is Layout.SHARDED]:
@@ -60,6 +62,7 @@ class Survey:
                 items = [x for x in items if not (sharded and scope.is_sharded(x.value))]
                 items += [x for x in shadows.find(scope) if is_work(variable_of(x.name))]
                 self.capture.add_all(items)
+                self._numbers = shadows.numbers(scope)
         except Exception as error:  # It runs users' code, and must not cost the repair.
             self._problem = describe(error)
 
@@ -75,6 +78,7 @@ class Survey:
             capture.digests(capture.comparable),
             tuple(capture.step_counts),
             self.sharded,
+            self._numbers,
         )
 
 
@@ -156,6 +160,7 @@ def _save(
         taken = [r.name.removeprefix(AUTOMATIC) for r in earlier]
         name = f"{AUTOMATIC}{max(map(int, taken), default=0) + 1}"
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
+        record = replace(record, numbers={rank: holdings[rank].numbers for rank in kept})
     team.publish(team.catalog.with_record(record))
     lines = [
         f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",
@@ -166,8 +171,9 @@ def _save(
         lines.append(f"Steps: {', '.join(f'{steps:,} of `{name}`' for name, steps in counts)}.")
     lines += [
         f"Snapshot `{old.name}`, from an earlier death, "
-        f"{'is further on' if old.restored else 'was never restored'}. It has {old.contents}, "
-        f"and may be the one that you want:\n    {rollback_line(old.name, in_code=False)}"
+        f"{'is further on' if old.restored else 'was never restored in full'}. "
+        f"It has {old.contents}, and may be the one that you want:\n"
+        f"    {rollback_line(old.name, in_code=False)}"
         for old in reversed(earlier)
         if old.name != record.name and not record.supersedes(old)
     ]

@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from nbdist.engine.snapshots.packing import identity, is_storable, local
@@ -20,30 +21,55 @@ _PARTS = 64  # A longer container is data, unless it is itself the copy.
 
 
 def find(scope: Scope) -> list[Item]:
-    models = [state.unwrap(found.value) for found in scope.named.of(state.Kind.MODEL)]
-    public = {name: value for name, value in scope.variables.items() if not name.startswith("_")}
-    return [
-        Item(name, VALUE, value, is_shadow=True)
-        for name, value in _with_parts(public)
-        if type(value) in _CONTAINERS and any(_shadows(value, m) for m in models)
-    ]
+    """A container of such copies is taken whole, since building again may leave it empty."""
+    models = [_Shapes(state.unwrap(found.value)) for found in scope.named.of(state.Kind.MODEL)]
+    found: dict[str, Any] = {}
+    for variable, name, value in _candidates(scope):
+        if any(shapes.fit(value) for shapes in models):
+            whole = scope.variables[variable]
+            is_plain = type(whole) in _CONTAINERS and not state.named({variable: whole}).found
+            found.update({variable: whole} if is_plain else {name: value})
+    return [Item(name, VALUE, value, is_shadow=True) for name, value in found.items()]
 
 
-def _with_parts(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in variables.items():
-        yield name, value
+def numbers(scope: Scope) -> dict[str, float]:
+    """The plain numbers among the variables, and in the objects that hold shadow weights."""
+    holders = {item.name.partition(".")[0] for item in find(scope)}
+    return {
+        name: value
+        for variable, name, value in _candidates(scope)
+        if type(value) in (int, float) and (name == variable or variable in holders)
+    }
+
+
+def _candidates(scope: Scope) -> Iterator[tuple[str, str, Any]]:
+    """Each variable and what is directly in it, with the variable's name and its own."""
+    for name, value in scope.variables.items():
         is_short = type(value) in _CONTAINERS and len(value) <= _PARTS
-        if is_short or (kind_of(value) == VALUE and not isinstance(value, _CONTAINERS)):
-            yield from assignable(name, value).items()
+        has_parts = is_short or (kind_of(value) == VALUE and not isinstance(value, _CONTAINERS))
+        parts = {name: value, **(assignable(name, value) if has_parts else {})}
+        yield from ((name, *part) for part in parts.items() if not name.startswith("_"))
 
 
-def _shadows(container: Any, model: torch.nn.Module) -> bool:
-    items = container.values() if isinstance(container, dict) else container
-    if not is_storable(next(iter(items), None)):
-        return False
-    own = list(state.tensors_of(model))
-    if len(items) > len(own) or not all(is_storable(t) and local(t) is t for t in items):
-        return False
-    trained = Counter(p.shape for p in state.parameters_of(model) if p.requires_grad)
-    is_a_copy = set(map(identity, filter(is_storable, own))).isdisjoint(map(identity, items))
-    return is_a_copy and Counter() < trained <= Counter(tensor.shape for tensor in items)
+class _Shapes:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._own = list(filter(is_storable, state.tensors_of(model)))
+        parameters = state.parameters_of(model)
+        self._trained = Counter(tuple(p.shape) for p in parameters if p.requires_grad)
+        self._flat = (sum(p.numel() for p in parameters if is_storable(p)),)
+
+    def fit(self, value: Any) -> bool:
+        if type(value) is torch.Tensor:  # As `parameters_to_vector` gives.
+            return value.shape == self._flat and len(self._own) > 1 and _is_array(value)
+        if type(value) not in _CONTAINERS or not 0 < len(value) <= len(self._own):
+            return False
+        items = list(value.values() if isinstance(value, dict) else value)
+        if not all(map(_is_array, items)):
+            return False
+        tensors = set(map(identity, filter(torch.is_tensor, items)))
+        shapes = Counter(tuple(item.shape) for item in items)
+        return Counter() < self._trained <= shapes and tensors.isdisjoint(map(identity, self._own))
+
+
+def _is_array(value: Any) -> bool:
+    return type(value) is numpy.ndarray or (is_storable(value) and local(value) is value)
