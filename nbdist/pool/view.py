@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import keyword
 import math
 import numbers
@@ -250,11 +251,13 @@ class View:
             raise TypeError("feed_parallel takes a list of batches; pool.scatter splits a dict")
         read = (as_tensors(batch, stacks=True) for batch in batches)
         # An iterator may fill one buffer again and again.
-        batches = list(read if isinstance(batches, Sequence) else map(copied, read))
+        is_list, most = isinstance(batches, Sequence), len(self._ranks) + 1
+        batches = list(read if is_list else map(copied, itertools.islice(read, most)))
         if len(batches) != len(self._ranks):
+            count = len(batches) if is_list or len(batches) < most else "more"
             raise SpecError(
                 f"feed_parallel takes one batch for each of the {len(self._ranks)} ranks, but got "
-                f"{len(batches)}; pool.scatter splits one batch"
+                f"{count}; pool.scatter splits one batch"
             )
         return PerRank(map(for_device, batches), self._ranks)
 

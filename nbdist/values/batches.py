@@ -82,7 +82,8 @@ def _collate(samples: Sequence[Any]) -> Any:
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise SpecError(
             f"cannot collate samples that differ in form ({type(error).__name__}: {error}); "
-            "give them all the same fields and shapes, by padding if need be"
+            "give them all the same fields and shapes, by padding if need be. If the list holds "
+            "a batch's fields, as from a DataLoader, make it a tuple"
         ) from None
     return list(samples)
 

@@ -1,3 +1,4 @@
+import itertools
 from collections import namedtuple
 
 import numpy as np
@@ -91,5 +92,7 @@ def test_text_stays_text(pool):
 def test_bad_batches_are_named(pool):
     with pytest.raises(ValueError, match="each of the 2 ranks, but got 3"):
         pool.feed_parallel([[1], [2], [3]])
+    with pytest.raises(ValueError, match="but got more"):
+        pool.feed_parallel(itertools.repeat([1]))
     with pytest.raises(ValueError, match="cannot collate"):
         pool.feed_parallel([[(np.ones(2), 0), (np.ones(3), 1)], [1]])
