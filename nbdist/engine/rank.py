@@ -276,6 +276,7 @@ class Rank:
             changed=self._hold.changed if request.is_look else m.Changed(),
             after_destroy=process_group.script.has_destroyed(traffic, failed=bool(done.failure)),
             profile=profiling.take(),
+            threads=threads.left_running(),
         )
 
     @contextlib.contextmanager

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from itertools import starmap
+from itertools import islice, starmap
 from types import FrameType
 
 import torch
 
 from nbdist.engine.frames import local_variables, stacks
+from nbdist.engine.stack import is_users
 
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed")
 _engines: set[threading.Thread] = set()
+_old_daemons: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 communicating: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # They have used a group.
 
 
@@ -47,6 +49,17 @@ def _is_at_work(thread: threading.Thread, frames: list[FrameType]) -> bool:
     top = frames[-1]
     queue = local_variables(top).get("work_queue") if top.f_code.co_name == "_worker" else None
     return queue is None or not queue.empty()
+
+
+def left_running() -> tuple[str, ...]:
+    """The user's functions that threads are in as a call ends. A daemon thread counts once."""
+    others = [t for t in filter(is_background, threading.enumerate()) if t not in _old_daemons]
+    _old_daemons.update(thread for thread in others if thread.daemon)
+    found: set[str] = set()
+    for frames in stacks(others).values() if others else ():
+        files = ((frame.f_code.co_filename, frame.f_code.co_name) for frame in frames)
+        found.update(islice((name for file, name in files if is_users(file)), 1))
+    return tuple(sorted(found))
 
 
 def finish() -> None:

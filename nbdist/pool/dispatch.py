@@ -326,6 +326,8 @@ class Dispatcher:
         if text := report.unseen_failures(outcome):
             call.console.error(text)
         if error := report.error_of(outcome):
+            if note := report.left_running(outcome):
+                call.console.note(note)
             sent.clear()  # The error's traceback keeps this frame.
             raise error
         values = []

@@ -71,6 +71,19 @@ def error_of(call: Outcome) -> BaseException | None:
     return None
 
 
+def left_running(call: Outcome) -> str:
+    """For a call that failed. In a script, that would have ended its threads too."""
+    threads = {rank: done.threads for rank, done in call.results.items() if done.threads}
+    if not threads:
+        return ""
+    names = ", ".join(f"`{name}`" for name in sorted(set().union(*threads.values())))
+    return (
+        f"a thread was still running {names} on {name_ranks(threads)} as the {call.order.noun} "
+        "ended. Until it stops, it can change variables, and its collectives can pair with those "
+        "of later cells"
+    )
+
+
 def text_of(call: Outcome) -> str:
     """The error's text. Nothing is unpickled for it, so none of the user's code is imported."""
     results = {

@@ -187,3 +187,33 @@ def test_a_thread_that_keeps_communicating_hides_no_deadlock_and_is_none(new_ker
     kernel.run("%%prun\nif rank: 1 / 0\nmodel(torch.ones(1)).backward()", "RankError")
     repair(kernel)
     assert kernel.ranks("total(None)") == [3, 3]
+
+
+def test_a_thread_that_outlives_a_failed_cell_is_named(kernel):
+    start = """%%prun
+import threading
+gate = threading.Event()
+def later(): gate.wait()
+if rank: 1 / 0
+threading.Thread(target=later, daemon=True).start()"""
+    assert "running `later` on rank 0" in kernel.run(start, "RankError").stderr
+    assert "thread" not in kernel.run("%%prun\ngate.set(); 1 / 0", "RankError").stderr
+
+
+def test_training_in_a_thread_goes_on_between_cells(kernel):
+    start = """%%prun
+import concurrent.futures, threading
+model, gate = DDP(torch.nn.Linear(1, 1)), threading.Event()
+def train():
+    for step in range(4):
+        if rank and step == 3: gate.wait()
+        model(torch.ones(1)).backward()
+        if step == 2: warm.set()
+warm, workers = threading.Event(), concurrent.futures.ThreadPoolExecutor()
+trained = workers.submit(train)
+warm.wait();"""
+    kernel.run(SETUP)
+    assert not kernel.run(start).stderr
+    for _ in range(5):
+        assert not kernel.run("%%prun\npass").stderr
+    kernel.run("%%prun\ngate.set(); trained.result(); workers.shutdown()")

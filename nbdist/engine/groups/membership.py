@@ -27,6 +27,7 @@ from nbdist.engine import threads
 from nbdist.engine.groups import c10d, dead, descriptors, graphs, heap
 from nbdist.engine.groups.breaker import Breaker
 from nbdist.engine.groups.messaging import Messaging
+from nbdist.engine.training import passes
 from nbdist.wire.codec import main_namespace
 from nbdist.wire.launch import Address, RankSpec
 from nbdist.wire.messages import Layout
@@ -63,9 +64,16 @@ class Groups:
             c10d.keep_barriers_on_nccl()
         c10d.watch_new_groups(lambda spec: self._specs.update({spec.name: spec}), self._breaker)
         c10d.watch_background_use(lambda group: self._background.add(id(group)))
+        passes.listeners.append(self._before_backward)
         c10d.swap_registry(c10d.unconnected(spec.backend, spec.rank, spec.world_size))
         self.abort()
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+
+    def _before_backward(self) -> None:
+        """DDP starts its collectives from native code, where we cannot see which thread did."""
+        if threads.is_background(thread := threading.current_thread()):
+            threads.communicating.add(thread)
+            self._background.update(map(id, c10d.groups().values()))
 
     def open_store(self) -> Address:
         """Rank 0 hosts the store, apart from its own client, so that `abort` can close it."""

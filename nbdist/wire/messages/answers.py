@@ -50,6 +50,7 @@ class Done:
     after_destroy: bool = False  # A script believes that it has ended the process group.
     operations: tuple[Operation, ...] = ()  # Its last collectives, on NCCL only.
     trained: frozenset[tuple[int, ...]] = frozenset()  # The shapes of its arguments' weights.
+    threads: tuple[str, ...] = ()  # The user's functions that other threads are still running.
 
     @property
     def value_follows(self) -> bool:
