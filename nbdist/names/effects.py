@@ -296,7 +296,10 @@ class _Reading(Resolver):
         reading = _Reading(self._effects, program, function.__globals__, {}, self._depth + 1)
         parameters = code.co_varnames[: code.co_argcount]
         defaults = zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False)
-        reading.aliases.update({name: [Found(value)] for name, value in defaults})
+        for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
+            reading.aliases[name] = [found := self._with_home(value)]
+            if found.home:
+                self._effects.on_read(found.home, False)
         reading.cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, cell in reading.cells.items():
             with contextlib.suppress(ValueError):  # The cell is empty.

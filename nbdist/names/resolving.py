@@ -88,10 +88,15 @@ class Resolver:
             value = self._namespace.get(name, vars(builtins).get(name, GONE))
         else:
             value = self._variables.get(name, GONE)
-        home = self._prefix + name if self._prefix and self._is_global(name) else ""
-        if not (home or type(value) in ATOMS or callable(value) or type(value) is ModuleType):
-            home = self._homes.get(id(value), "")  # As after `from config import CFG`.
-        return [] if value is GONE else [Found(value, home=home)]
+        if value is GONE:
+            return []
+        is_modules = self._prefix and self._is_global(name)
+        return [Found(value, home=self._prefix + name) if is_modules else self._with_home(value)]
+
+    def _with_home(self, value: Any) -> Found:
+        """A module's object may go by other names, as after `from config import CFG`."""
+        has_none = type(value) in ATOMS or callable(value) or type(value) is ModuleType
+        return Found(value, home="" if has_none else self._homes.get(id(value), ""))
 
     @functools.cached_property
     def _homes(self) -> dict[int, str]:

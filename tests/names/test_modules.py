@@ -448,3 +448,10 @@ def test_a_reset_to_the_imported_value_arrives_under_any_name(kernel, read, rese
     ]
     for cell in write(kernel, "\0".join(cells), config=CONFIG, train=TRAIN).split("\0"):
         kernel.run(cell)
+
+
+@pytest.mark.parametrize("first", ["", "last.CFG['lr'] = 2"])
+def test_reading_what_the_ranks_changed_through_a_default_is_told(kernel, first):
+    kernel.run(write(kernel, f"import config as last\n{first}", config=CONFIG))
+    kernel.run("%%prun\nlast.CFG['lr'] = 3")
+    assert ".CFG`, but the ranks" in kernel.run("last.by_default(0)").stderr
