@@ -209,7 +209,7 @@ TARGETS = [
     ("fetch 256 MiB from each", PEERS, "<=", 1 / 3),
     ("map 2,000 tiny tasks", PEERS, "<=", 1 / 10),
     ("Monte Carlo speed-up", ["floor"], ">=", 0.97),
-    ("DDP steps a second", ["floor"], ">=", 0.98),
+    ("DDP steps a second", ["floor"], ">=", 0.99),
     ("50,000 lines a rank", ["ipyparallel"], "<=", 1),
     ("idle, % of a core a rank", [], "<=", 1),
 ]
