@@ -201,3 +201,16 @@ for _ in {shadows}: _[:] = 7""")
     assert "were: keeper.n = 20; best = 0.5." in kernel.run(*lines_in(error)).stdout
     assert all(kernel.ranks(f"all((t == 7).all() for t in {shadows})"))
     training.on_ranks("del average, keeper, flat, history")
+
+
+def test_a_lazy_layer_that_was_never_called_costs_no_snapshot(kernel, training):
+    training.build()
+    training.on_ranks("lazy = nn.LazyLinear(2)")
+    warm = training.mark(buffers=False)
+    kernel.run("%nbdist snapshot")
+    kernel.run("%nbdist rollback")
+    error = training.kill(1)
+    training.build("seed=1")
+    training.on_ranks("lazy = nn.LazyLinear(2)")
+    kernel.run(*lines_in(error))
+    assert training.mark(buffers=False) == warm

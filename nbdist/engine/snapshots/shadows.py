@@ -54,9 +54,9 @@ def _candidates(scope: Scope) -> Iterator[tuple[str, str, Any]]:
 class _Shapes:
     def __init__(self, model: torch.nn.Module) -> None:
         self._own = list(filter(is_storable, state.tensors_of(model)))
-        parameters = state.parameters_of(model)
+        parameters = list(filter(is_storable, state.parameters_of(model)))  # No lazy ones.
         self._trained = Counter(tuple(p.shape) for p in parameters if p.requires_grad)
-        self._flat = (sum(p.numel() for p in parameters if is_storable(p)),)
+        self._flat = (sum(p.numel() for p in parameters),)
 
     def fit(self, value: Any) -> bool:
         if type(value) is torch.Tensor:  # As `parameters_to_vector` gives.
