@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from nbdist.wire.twins import reach
+from nbdist.wire.twins import NEAR, reach
 
-_NEAR = 300
 _ARGUMENT = (
     "the ranks trained the copy that they got as an argument. Have the function return its "
     "state_dict(), or read the model as a global, which %nbdist fetch can bring here"
@@ -34,7 +33,7 @@ class TrainedCopies:
 
     def take(self, value: Any) -> str:
         """Once, for a value that holds such a model, unless it has since been given new weights."""
-        keys = reach([value], _NEAR).keys() & self._models.keys() if self._models else ()
+        keys = reach([value], NEAR).keys() & self._models.keys() if self._models else ()
         for reference, version, why in [self._models.pop(key) for key in keys]:
             if (model := reference()) is not None and _version(model) == version:
                 return why

@@ -12,9 +12,8 @@ from nbdist.names.views import Regions, layout_of
 from nbdist.wire import scopes
 from nbdist.wire.messages import INJECTED
 from nbdist.wire.outline import inert_digest
-from nbdist.wire.twins import base_of, reach
+from nbdist.wire.twins import NEAR, base_of, reach
 
-_NEAR = 300  # So many objects of a value that was never sent are looked at.
 _WAY = "%nbdist fetch {name}, or pool.fetch({name!r}), brings it here"
 _IN_MODULE = (
     "the ranks have since changed theirs. A `%%prun --out NAME` cell that ends with `{name}` "
@@ -116,7 +115,7 @@ def _changed_part(ledger: Ledger, name: str, *, is_known: bool) -> str:
     if not (changed and ledger.is_notebooks(name)):
         return ""
     by_id = ledger.observer.table.by_id
-    inside = reach([ledger.observer.value(name)], _NEAR)
+    inside = reach([ledger.observer.value(name)], NEAR)
     for base in list(map(base_of, inside.values())):  # A view reads only its own part of it.
         inside.pop(id(base), None)
     own = {by_id[key].number for key in inside.keys() & by_id.keys()}

@@ -9,9 +9,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbdist.wire import as_imported, definitions, scopes
-from nbdist.wire.twins import reach
+from nbdist.wire.twins import NEAR, reach
 
-_NEAR = 300
 _NAMED = (type, FunctionType, ModuleType)
 _METHODS = (staticmethod, classmethod)
 
@@ -40,7 +39,7 @@ class _Walk:
 
     def meet(self, value: Any) -> None:
         """With what it holds, as a decorator's wrapper or a `partial` does."""
-        inside = reach([value], _NEAR).values()
+        inside = reach([value], NEAR).values()
         parts = (x if issubclass(type(x), _NAMED) else type(x) for x in inside)
         for part in {id(part): part for part in parts}.values():
             home = part.__name__ if isinstance(part, ModuleType) else str(part.__module__)

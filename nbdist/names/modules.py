@@ -17,9 +17,8 @@ from nbdist.values import kinds
 from nbdist.wire import as_imported, scopes
 from nbdist.wire.objects import ATOMS
 from nbdist.wire.outline import digest_of
-from nbdist.wire.twins import reach
+from nbdist.wire.twins import NEAR, reach
 
-_NEAR = 300
 _IMMUTABLE = ATOMS | {tuple, frozenset}
 
 
@@ -117,7 +116,7 @@ class ModuleSettings:
         if now != then or any(id(part) in self._observer.table.by_id for part in parts):
             return True
         others = {id(x) for x in map(self._observer.value, self._set) if type(x) not in _IMMUTABLE}
-        return bool(others) and not others.isdisjoint(reach([value], _NEAR))
+        return bool(others) and not others.isdisjoint(reach([value], NEAR))
 
     def expected(self, variables: set[str], homes: set[str]) -> dict[str, bytes]:
         """What the ranks' own imports should have given. A module's own name is for its source."""

@@ -18,6 +18,8 @@ from typing import Any, Generic, TypeVar
 from nbdist.values import kinds
 from nbdist.wire.objects import ATOMS, Form
 
+NEAR = 300  # So many objects of a value are looked at where a full search would cost too much.
+
 _ALWAYS_SWEPT = 2000  # More pins than this are swept only now and then.
 
 # What the notebook's code wrote to an object, perhaps without changing it: for each key, when, and
