@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -22,7 +22,9 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_WORDS = 1024
 _SAMPLE_ELEMENTS = 8
 _BUFFER_BYTES = 1 << 16
-_CACHED_BYTES = 1 << 18
+_CACHED_BYTES = 1 << 20
+
+Piece = tuple[memoryview, memoryview | None]  # Bytes, and where they go.
 
 
 class Sharding(NamedTuple):
@@ -69,15 +71,14 @@ class Target(NamedTuple):
     def fill(self, data: torch.Tensor) -> None:
         self.room.copy_(data[self.start :][: len(self.room)], non_blocking=True)
 
-    def fill_and_hash(self, data: torch.Tensor, hashed: xxhash.xxh3_128) -> None:
-        """It hashes all of `data`."""
-        source, room = data.numpy().data, self.room.numpy().data
-        hashed.update(source[: self.start])
+    def pieces(self, source: memoryview) -> Iterator[Piece]:
+        """All of `source`. What is to be copied comes in pieces that stay in the cache."""
+        room = self.room.numpy().data
         run = source[self.start :][: len(room)]
+        yield source[: self.start], None
         for at in range(0, len(room), _CACHED_BYTES):
-            room[at : at + _CACHED_BYTES] = piece = run[at : at + _CACHED_BYTES]
-            hashed.update(piece)
-        hashed.update(source[self.start + len(room) :])
+            yield run[at : at + _CACHED_BYTES], room[at : at + _CACHED_BYTES]
+        yield source[self.start + len(room) :], None
 
 
 def _dtensor() -> Any:
@@ -163,23 +164,28 @@ class Table:
     def bytes_of(self, index: int) -> torch.Tensor:
         return self.flat(index).view(torch.uint8)
 
-    def digest(self, indices: Iterable[int], targets: Mapping[int, Target]) -> bytes:
+    def digest(self, indices: Sequence[int], targets: Mapping[int, Target]) -> bytes:
         """It fills these tensors' `targets` on the way, so that memory is read once.
 
         A GPU sends only the sums of each tensor's rows and columns, of 64-bit words.
         """
-        hashed, sums = xxhash.xxh3_128(), []
+        hashed = xxhash.xxh3_128(repr([self.stored[index][:3] for index in indices]).encode())
+        sums: list[torch.Tensor] = []
+        pieces: list[Piece] = []
         for index in indices:
-            hashed.update(repr(self.stored[index][:3]).encode())
             data, target = self.bytes_of(index), targets.get(index)
             if not data.is_cpu:
                 sums += _sums(data)
                 if target:
                     target.fill(data)
             elif target:
-                target.fill_and_hash(data, hashed)
+                pieces += target.pieces(data.numpy().data)
             else:
-                hashed.update(data.numpy().data)
+                pieces.append((data.numpy().data, None))
+        for piece, room in pieces:  # A loop of its own: it empties the cache, which slows torch.
+            hashed.update(piece)
+            if room is not None:
+                room[:] = piece
         if sums:
             hashed.update(torch.cat(sums).cpu().numpy().data)
         return hashed.digest()

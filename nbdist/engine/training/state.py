@@ -128,7 +128,7 @@ class Named:
                     if name not in module.parameters_to_ignore:
                         layouts[id(parameter)] = Layout.REPLICATED
         for module in modules:  # FSDP2 shows plain tensors between a forward and a backward pass.
-            if is_a(module, "FullyShardedDataParallel") or is_a(module, "FSDPModule"):
+            if is_a(module, "FullyShardedDataParallel", "FSDPModule"):
                 layouts.update(dict.fromkeys(map(id, parameters_of(module)), Layout.SHARDED))
         return layouts
 
@@ -266,9 +266,9 @@ def _wrapped_in(kind: type) -> str | None:
     return next((_WRAPPERS[c.__name__] for c in kind.__mro__ if c.__name__ in _WRAPPERS), None)
 
 
-def is_a(value: object, class_name: str) -> bool:
+def is_a(value: object, *class_names: str) -> bool:
     """By name, since importing these classes takes seconds."""
-    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+    return bool([kind for kind in type(value).__mro__ if kind.__name__ in class_names])
 
 
 def _spans_all_ranks(model: DistributedDataParallel) -> bool:
@@ -277,7 +277,7 @@ def _spans_all_ranks(model: DistributedDataParallel) -> bool:
 
 
 def _placed(tensor: Any) -> Layout | None:
-    if not is_a(tensor, "DTensor"):
+    if type(tensor) is torch.nn.Parameter or not is_a(tensor, "DTensor"):
         return None
     whole = all(placement.is_replicate() for placement in tensor.placements)
     everywhere = tensor.device_mesh.size() == dist.get_world_size()
@@ -354,8 +354,8 @@ def parameters_of(owner: object) -> list[torch.Tensor]:
     if isinstance(owner, Optimizer):
         return [p for group in getattr(owner, "param_groups", ()) for p in group["params"]]
     modules = submodules(owner) if isinstance(owner, torch.nn.Module) else []
-    found = (p for module in modules for p in _tensors(_own(module, "_parameters").values()))
-    return list({id(parameter): parameter for parameter in found}.values())
+    found = [p for module in modules for p in list(_own(module, "_parameters").values())]
+    return _tensors({id(parameter): parameter for parameter in found}.values())
 
 
 def tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
