@@ -32,10 +32,9 @@ from nbdist.host.beacon import Beacon, knock
 from nbdist.host.child import Child, open_descriptors
 from nbdist.host.installation import Installation
 from nbdist.host.preparation import check_way_back, no_way_back, own_address, prepare
-from nbdist.host.vault import Vault
+from nbdist.host.vault import Vault, VaultRequest
 from nbdist.wire import messages as m
 from nbdist.wire import sockets
-from nbdist.wire.catalog import OpenPart, SyncCatalog
 from nbdist.wire.launch import (
     END_SECONDS,
     OWNER,
@@ -193,7 +192,7 @@ class Keeper:
                 return {r: self._sampler.read(spec.device, pids.get(r)) for r, spec in ranks}
             case m.Knock(beacons):
                 return knock(beacons)
-            case SyncCatalog() | OpenPart():
+            case _ if isinstance(request, VaultRequest):
                 return self._vault.handle(request)
             case m.Piece():
                 return self._store(request)

@@ -93,6 +93,8 @@ class Session:
         return self._use(new)
 
     def _use(self, pool: DevicePool) -> DevicePool:
+        if self.last_pool and self.last_pool._estate:
+            self._end(self.last_pool)
         self.last_pool = pool
         set_current_pool(pool)
         return pool
@@ -103,7 +105,7 @@ class Session:
         self._refuse_if_left()
         was_running, snapshots = current_pool() is not None, self._snapshots()
         if (why := self.last_pool._restart()) and was_running:
-            lost = f". Its snapshots are gone: {snapshots}" if snapshots else ""
+            lost = f". Its snapshots are gone: {snapshots}" * (snapshots != self._snapshots())
             print(f"nbdist: the pool started afresh, as {why}{lost}", file=sys.stderr)
         return self.last_pool
 
@@ -111,14 +113,19 @@ class Session:
         if (left := self.last_pool) and left._has_left:
             way = f"%nbdist stop {shlex.quote(left.name or '')} ends it"
             print(f"nbdist: this kernel has left the pool, which goes on; {way}", file=sys.stderr)
-        if pool := current_pool():
-            if snapshots := self._snapshots():
-                print(f"nbdist: the pool's snapshots end with it: {snapshots}", file=sys.stderr)
+        self._end(current_pool() or self.last_pool)
+
+    def _end(self, pool: DevicePool | None) -> None:
+        if snapshots := self._snapshots():
+            print(f"nbdist: the pool's snapshots end with it: {snapshots}", file=sys.stderr)
+        if pool:
             pool.close()
 
     def _snapshots(self) -> str:
-        records = pool._control.catalog().records if (pool := current_pool()) else ()
-        return ", ".join(record.name for record in records)
+        """The running pool's, or else those that a failed restart has left."""
+        pool, estate = current_pool(), self.last_pool and self.last_pool._estate
+        catalog = pool._control.catalog() if pool else estate and estate.catalog
+        return ", ".join(record.name for record in catalog.records) if catalog else ""
 
     def let_go(self) -> None:
         if pool := current_pool():

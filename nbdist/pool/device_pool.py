@@ -15,6 +15,7 @@ from nbdist.errors import NbdistError, SpecError
 from nbdist.names.surroundings import setting_now
 from nbdist.pool import restart, startup
 from nbdist.pool.choosing import choose
+from nbdist.pool.estate import Estate
 from nbdist.pool.request import PoolRequest
 from nbdist.pool.view import View
 
@@ -45,6 +46,7 @@ class DevicePool(View):
     _chosen: Sequence[Device] = ()
     _sees_whole_group = True
     _attachment: Attachment | None = None
+    _estate: Estate | None = None  # It outlasts a start that fails, for the next try.
 
     def __init__(
         self,
@@ -121,8 +123,14 @@ class DevicePool(View):
                 why = f"new ranks did not start ({error})"
                 old.close()
         startup.require_folder()
-        self.close()
+        try:
+            self._estate = self._estate or Estate.of(old)
+        finally:
+            self._leave(old.close)
         self._open(self._request)
+        estate, self._estate = self._estate, None
+        if estate is not None:
+            estate.pass_to(self._cluster)
         return why
 
     def _why_cold(self) -> str:
@@ -189,6 +197,7 @@ class DevicePool(View):
 
     def close(self) -> None:
         """End the ranks, their children and the controller, and remove the pool's files."""
+        self._estate = None
         self._leave(self._cluster.close)
 
     def detach(self) -> None:

@@ -13,6 +13,7 @@ from numbers import Integral
 
 from nbdist.errors import SpecError
 from nbdist.wire.messages import Request, Urgent
+from nbdist.wire.parcel import Label
 
 UNNAMED = "unnamed"
 AUTOMATIC = "death-"
@@ -153,3 +154,16 @@ class OpenPart(Request[str]):
 
     slot: int
     part: str
+
+
+@dataclass(frozen=True)
+class Inherit(Urgent[None]):
+    """A new keeper takes over an earlier one's snapshots."""
+
+    catalog: Catalog
+    parts: Mapping[OpenPart, Label]
+
+
+@dataclass(frozen=True)
+class Bequeath(Urgent[Inherit]):
+    """The keeper is about to end. From now on its snapshots stay as they are."""

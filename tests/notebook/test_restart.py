@@ -67,16 +67,37 @@ def test_it_ends_a_stuck_job_and_its_children_and_the_next_death_is_repaired(ker
 
 
 def test_a_changed_package_or_start_up_variable_makes_it_cold(kernel):
-    kernel.run("%%prun\nmodel = torch.nn.Linear(1, 1)")
-    kernel.run("%nbdist snapshot last")
     (kernel.folder / "lib" / "sitecustomize.py").write_text("version = 22")
     warm, said = restart(kernel)
-    assert not warm and "sitecustomize.py has changed" in said and "last" in said
+    assert not warm and "sitecustomize.py has changed" in said
     assert kernel.ranks("__import__('sitecustomize').version") == [22, 22]
     kernel.run("%env PYTHONHASHSEED=0")
     warm, said = restart(kernel)
     assert not warm and "PYTHONHASHSEED" in said
     assert kernel.ranks("__import__('sys').flags.hash_randomization") == [0, 0]
+
+
+def test_a_cold_restart_keeps_whole_snapshots_of_a_job_also_through_a_failed_start(kernel):
+    build = "%%prun\nmodel = torch.nn.Linear(1000, 1000).requires_grad_(False)"
+    count = """%%prun --background
+for step in range(10**9):
+    for weight in model.parameters():
+        weight.fill_(step)
+    nbdist.snapshot(only="model, step")
+    if step == 3:
+        print("counting", flush=True)"""
+    kernel.run(build)
+    cell = kernel.run(count)
+    kernel.until(lambda: "counting" in cell.stdout)
+    kernel.run("%env PYTHONHOME=/nowhere")
+    kernel.run("%nbdist restart", "NbdistError")
+    kernel.run("del os.environ['PYTHONHOME']")
+    assert "gone" not in kernel.run("%nbdist restart").stderr
+    kernel.run(build)
+    kernel.run("%nbdist rollback")
+    whole = "step >= 3 and all(bool((w == step).all()) for w in model.parameters())"
+    assert kernel.ranks(whole) == [True, True]
+    assert kernel.eval("pool._estate") is None
 
 
 def test_a_package_that_now_comes_first_on_the_path_is_a_change(tmp_path):

@@ -1,0 +1,44 @@
+"""A local pool's snapshots, held open through a cold restart for the keeper that follows."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+from nbdist.cluster.roster import Roster
+from nbdist.errors import NbdistError
+from nbdist.pool import startup
+from nbdist.wire.catalog import Bequeath, Catalog, Inherit, OpenPart
+from nbdist.wire.parcel import Segment
+
+_ANSWER_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Estate:
+    catalog: Catalog
+    parts: dict[OpenPart, Segment]
+    world_size: int
+
+    @classmethod
+    def of(cls, cluster: Roster) -> Estate | None:
+        """None if its memory is out of reach. The cluster must be closed next."""
+
+        async def collect() -> Estate:
+            left = await cluster.ask_keeper(0, Bequeath())
+            parts = {part: Segment.attach(label) for part, label in left.parts.items()}
+            return cls(left.catalog, parts, len(cluster.members))
+
+        with contextlib.suppress(NbdistError, OSError, asyncio.TimeoutError):
+            if cluster.hosts[0].shares_memory and not cluster.broken:
+                return startup.wait(asyncio.wait_for(collect(), _ANSWER_SECONDS))
+        return None
+
+    def pass_to(self, cluster: Roster) -> None:
+        async def give() -> None:
+            labels = {part: segment.label for part, segment in self.parts.items()}
+            await cluster.ask_keeper(0, Inherit(self.catalog, labels))
+
+        if len(cluster.members) == self.world_size:  # "All GPUs" may have become another number.
+            startup.wait(give())
