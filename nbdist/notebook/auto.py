@@ -28,10 +28,18 @@ class Auto(ast.NodeTransformer):
     """
 
     def __init__(self, session: Session, run: Callable[[str], Any]) -> None:
-        self.on = False
         self._session = session
         self._run = run
         self._cell: str | None = None
+
+    @property
+    def on(self) -> bool:
+        return self in self._session.shell.ast_transformers
+
+    def switch(self, on: bool) -> None:
+        """While there is any transformer, IPython walks through each cell's whole tree."""
+        others = [other for other in self._session.shell.ast_transformers if other is not self]
+        self._session.shell.ast_transformers = others + [self] * on
 
     def before_cell(self, info: Any) -> None:
         goes = self.on and info.store_history and not _STAYS.search(info.raw_cell)

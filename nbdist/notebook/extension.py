@@ -28,6 +28,7 @@ def load(shell: Any) -> None:
     undo = _loaded[shell] = contextlib.ExitStack()
     undo.callback(set_current_pool, None)
     undo.callback(session.let_go)
+    undo.callback(auto.switch, False)
 
     magics = shell.magics_manager.magics
     profiler = shell.find_cell_magic("prun")  # The table itself may hold a lazy placeholder.
@@ -47,7 +48,6 @@ def load(shell: Any) -> None:
 
     for items, item in (
         (shell.configurables, defaults),
-        (shell.ast_transformers, auto),
         (shell.input_transformers_cleanup, drop_local),
         (shell.input_transformers_post, hints.refuse_misplaced_magic),
     ):

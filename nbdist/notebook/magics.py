@@ -78,9 +78,9 @@ def prun_magic(
         With only the profiler's short flags, or bare before any pool was started, %%prun is
         IPython's profiler:
         """
-        if flags.is_for_profiler(line):
+        if line and flags.is_for_profiler(line):
             return profiler(flags.plain_dashes(line), cell)
-        words = flags.split_line(line, session.shell)
+        words = flags.split_line(line, session.shell) if line else []
         if not words and session.last_pool is None:
             from nbdist.notebook.greeting import way_to_named_pools
 
@@ -305,7 +305,7 @@ class Commands:
             raise SpecError(f"%nbdist auto takes on or off; it is {now} now")
         if state == "on":
             self._session.require()
-        self._auto.on = state == "on"
+        self._auto.switch(state == "on")
 
     def doctor(self) -> None:
         from nbdist.notebook.doctor import examine

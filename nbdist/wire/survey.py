@@ -6,8 +6,10 @@ not, since they depend on which strings happen to be one object and on the order
 
 from __future__ import annotations
 
+import os
 import pickle
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from types import CodeType
 from typing import Any
 
@@ -18,6 +20,8 @@ from nbdist.wire import definitions
 from nbdist.wire.codec import Encoder, Namespace
 
 _NUMBERS = {int, float, bool, type(None)}
+_BLOCK_BYTES = 16 << 20
+_READERS = min(8, os.cpu_count() or 1)
 
 
 def survey(value: Any, namespace: Namespace) -> Encoder:
@@ -35,6 +39,13 @@ def fingerprint(value: Any, namespace: Namespace) -> bytes | None:
         return None
 
 
+def _condense(buffer: memoryview) -> bytes:
+    """The digests of its blocks. One core cannot read as fast as memory gives."""
+    blocks = (buffer[at : at + _BLOCK_BYTES] for at in range(0, len(buffer), _BLOCK_BYTES))
+    with ThreadPoolExecutor(_READERS, "nbdist-hash") as readers:
+        return b"".join(readers.map(lambda block: xxhash.xxh3_128(block).digest(), blocks))
+
+
 class Hasher(Encoder):
     """Nothing that it writes is ever loaded, so it may stand anything in for an object."""
 
@@ -48,7 +59,7 @@ class Hasher(Encoder):
     def digest(self, value: Any) -> bytes:
         self.dump(value)
         for buffer in self.buffers():
-            self._hash.update(buffer)
+            self._hash.update(buffer if len(buffer) <= 2 * _BLOCK_BYTES else _condense(buffer))
             self.size += len(buffer)
         return self._hash.digest()
 

@@ -99,6 +99,15 @@ def test_special_values_arrive_as_they_left(pool, make):
     assert there == fingerprint(value, {})
 
 
+def test_a_large_arrays_fingerprint_depends_on_each_block_and_on_their_order():
+    array, found = np.zeros(48 * MIB + 1, np.uint8), set()
+    for place in (0, 16 * MIB - 1, 16 * MIB, 32 * MIB, -1):
+        array[place] = 1
+        found.add(fingerprint(array, {}))
+        array[place] = 0
+    assert len(found - {None, fingerprint(array, {})}) == 5
+
+
 def test_an_untouched_copy_of_a_data_set_or_estimator_does_not_look_changed(pool):
     iris = load_iris()
     for value in (iris, StandardScaler().fit(iris.data), [np.ones(2), np.float64(1)]):

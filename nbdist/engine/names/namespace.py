@@ -216,8 +216,9 @@ class RankNames:
         if watch.is_batch and began < self._next_glance:
             return set()
         self.copies.table.sweep()
-        groups = {name: self.copies.of(self.origins[name].numbers[:_GLANCED]) for name in names}
-        held = self.copies.of(sorted(watch.numbers))
+        numbers = {name: self.origins[name].numbers[:_GLANCED] for name in names}
+        groups = {name: self.copies.of(own) for name, own in numbers.items()}
+        held = self.copies.of(sorted(watch.numbers.difference(*numbers.values())))
         changed = self.copies.glance(list(filter(None, [*groups.values(), held])))
         for name, twins in groups.items():
             can_hold = twins or isinstance(self.namespace.get(name), ModuleType)
