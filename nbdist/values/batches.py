@@ -62,6 +62,11 @@ def _tensor(value: Any) -> Any:
         array = value.to_numpy() if kinds.is_frame(value) else value
     if not isinstance(array, (numpy.ndarray, numpy.generic)) or array.dtype.kind not in "biufc":
         return value
+    if kinds.is_a(array, "numpy.ma", "MaskedArray") and numpy.ma.is_masked(array):
+        raise SpecError(
+            "the batch has a masked array, and a tensor would bring back the masked numbers. "
+            "Feed its filled(value), and its mask as another field"
+        )
     return torch.from_numpy(numpy.require(array, array.dtype.newbyteorder("="), ["C", "W", "E"]))
 
 

@@ -94,5 +94,9 @@ def test_bad_batches_are_named(pool):
         pool.feed_parallel([[1], [2], [3]])
     with pytest.raises(ValueError, match="but got more"):
         pool.feed_parallel(itertools.repeat([1]))
+    masked = np.ma.array([1.0, -999.0], mask=[False, True])
+    for batch in (masked, {"x": masked}, [(masked, 0), (masked, 1)]):
+        with pytest.raises(ValueError, match="masked"):
+            pool.feed_parallel([batch, batch])
     with pytest.raises(ValueError, match="cannot collate"):
         pool.feed_parallel([[(np.ones(2), 0), (np.ones(3), 1)], [1]])
