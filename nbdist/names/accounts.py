@@ -164,10 +164,10 @@ class Account:
             self.assigned[name] = self.settled[name] = max(stamp, self.settled.get(name, 0))
             self.inert.pop(name, None)
             if look := (binding := observer.bindings.get(name)) and binding.looks.get(EVERY_RANK):
-                lacking = set(look.own) - self.versions.keys()
+                lacking = (number for number in look.own if number not in self.versions)
                 self.parted = dict.fromkeys(lacking, Parting(stamp, name)) | self.parted
         if report.assigned or report.dropped:
-            self._reconcile(self.parted.keys() - observer.table.by_number.keys())
+            self._reconcile([n for n in self.parted if n not in observer.table.by_number])
         self.inert.update(report.inert)
         for name in report.inert:
             self.held.pop(name, None)

@@ -218,7 +218,7 @@ class Ledger:
 
     def _deleted(self, scope: Scope) -> set[str]:
         """The ranks keep their copies, since a notebook may delete its own to make room."""
-        missing = scope.needed - scope.writes - self._namespace.keys()
+        missing = {name for name in scope.needed - scope.writes if name not in self._namespace}
         accounts = scope.accounts.values()
         copies = (name for a in accounts for name in missing & a.taken.keys() - a.assigned.keys())
         return {name for name in copies if ":" not in name}
