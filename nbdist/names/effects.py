@@ -68,7 +68,8 @@ class Effects:
     ) -> None:
         self.budget = _STEPS
         variables = frame.f_locals if frame and program.locals and ran else {}
-        _Reading(self, program, self.observer.namespace, variables, 0).run(ran, surely=True)
+        namespace = frame.f_globals if frame else self.observer.namespace
+        _Reading(self, program, namespace, variables, 0).run(ran, surely=True)
 
 
 class _Reading(Resolver):
@@ -287,8 +288,7 @@ class _Reading(Resolver):
 
     def _follow(self, function: Any, owner: Found | None, call: ast.Call, sure: bool) -> None:
         code = function.__code__
-        read = steps.program_of_lambda if code.co_name == "<lambda>" else steps.program_of
-        program = read(code, code.co_filename)
+        program = steps.program_of_function(code)
         if program is None or self._depth == _DEPTH or self._effects.budget <= 0:
             return
         sure = sure and not code.co_flags & _WAITS

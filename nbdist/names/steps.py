@@ -94,6 +94,11 @@ def program_of_lambda(code: CodeType, filename: str) -> Program | None:
     return None
 
 
+def program_of_function(code: CodeType) -> Program | None:
+    read = program_of_lambda if code.co_name == "<lambda>" else program_of
+    return read(code, code.co_filename)
+
+
 def program_of_script(arguments: str) -> Program:
     """For what follows %run."""
     with contextlib.suppress(StopIteration, ValueError, OSError):

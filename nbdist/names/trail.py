@@ -8,6 +8,7 @@ Nothing is traced, so the notebook's code runs at its full speed.
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
 import sys
@@ -66,6 +67,13 @@ class Trail:
         else:
             self.read(source)
         self._places = []
+
+    def function_ended(self, frame: FrameType) -> None:
+        """It ran between two cells, and made no call."""
+        code, offset = frame.f_code, frame.f_lasti
+        has_returned = dis.opname[code.co_code[offset]].startswith("RETURN")
+        point = END if has_returned else _point(code, offset, frame.f_lineno)
+        self._apply(steps.program_of_function(code), START, point, frame)
 
     def read(self, source: str) -> None:
         """All of it ran, and made no call."""

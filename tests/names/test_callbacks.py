@@ -1,0 +1,68 @@
+"""What a widget's callback writes and reads counts as a cell's code does."""
+
+import pytest
+
+from tests.kernel import Cell
+
+SETUP = """
+import ipywidgets, sys
+history, total = [], 0
+class Panel:
+    def __init__(self):
+        self.history = history
+    def reset(self, _):
+        self.history.clear()
+def reset(_):
+    global total
+    history.clear()
+    total = 0
+def fail_half_way(_):
+    global total
+    history.clear()
+    raise ValueError
+    total = 0
+def reset_and_add(_):
+    reset(_)
+    pool.run(add)
+def add(_):
+    global total
+    history.append(1)
+    total += 1
+"""
+
+
+def click(kernel, callback):
+    kernel.run(f"button = ipywidgets.Button()\nbutton.on_click({callback})")
+    data = {"method": "custom", "content": {"event": "click"}}
+    content = {"comm_id": kernel.eval("button.model_id"), "data": data}
+    message = kernel.client.session.msg("comm_msg", content)
+    cell = kernel._cells[message["msg_id"]] = Cell(message["msg_id"])
+    kernel.client.shell_channel.send(message)
+    kernel.until(lambda: cell.idle)
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("callback", "expected"),
+    [
+        ("reset", (0, 0)),
+        ("lambda _: history.clear()", (0, 2)),
+        ("Panel().reset", (0, 2)),
+        ("fail_half_way", (0, 2)),
+        ("reset_and_add", (1, 1)),
+        ("lambda _: None", (2, 2)),
+        ("print", (2, 2)),
+    ],
+)
+def test_a_write_that_changes_nothing_in_the_notebook_arrives(kernel, callback, expected):
+    kernel.run(SETUP)
+    kernel.run("%%prun\nadd(0), add(0)")
+    click(kernel, callback)
+    assert kernel.ranks("len(history), total") == [expected] * 2
+    assert kernel.eval("sys.getprofile()") is None
+
+
+def test_reading_what_the_ranks_have_trained_is_told(kernel):
+    kernel.run("import ipywidgets\nnet = torch.nn.Linear(1, 1)")
+    kernel.run("%%prun\nnet.bias.data += 1")
+    assert "%nbdist fetch net" in click(kernel, "lambda _: print(net.bias)").stderr
