@@ -9,22 +9,23 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbdist.names import steps
 from nbdist.names.modules import ModuleSettings, is_setting
 from nbdist.names.observer import Observer
 from nbdist.names.resolving import (
-    LOOPED,
+    UNKNOWN_ITEM,
     Found,
     Resolver,
     attribute_of,
     home_of,
     parameters_of,
+    receiver_of,
     results_of,
 )
-from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Block, Program, Step
+from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, UNKNOWN, Block, Program, Step
 from nbdist.values import kinds
 from nbdist.wire import as_imported, definitions, scopes
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD, contents
@@ -87,11 +88,13 @@ class _Reading(Resolver):
         self._effects = effects
         self._depth = depth
         self.cells: dict[str, CellType] = {}  # Of a closure.
+        self._looped: dict[str, Block] = {}  # Names whose aliases are for all rounds of a loop.
 
     def run(self, ran: Sequence[tuple[Step, tuple[Block, ...]]], *, surely: bool) -> None:
         targets = (step.node for step, _ in ran if isinstance(step.node, ast.Name))
         self._to_come.update(node.id for node in targets if isinstance(node.ctx, ast.Store))
         for step, doubts in ran:
+            self._leave_loops(step)
             entered = {self._truth(block.test) for block in doubts}
             sure = surely and None not in entered
             match step.node:
@@ -107,13 +110,20 @@ class _Reading(Resolver):
                 case ast.Name(name) if isinstance(step.source, ast.AugAssign):
                     self._augment(name, step.source, sure)
                 case ast.Name(name):
-                    self._assign(name, step, sure)
+                    self._assign(name, step, doubts, sure)
                 case ast.Attribute(owner, attribute):
                     self._write(self._resolve(owner), attribute, sure, is_attribute=True)
                 case ast.Subscript(owner, index):
                     self._write_item(self._resolve(owner), index, sure)
                 case ast.Call() as call if RESUMED not in doubts or self._is_lazy(call):
                     self._call(call, sure)
+
+    def _leave_loops(self, step: Step) -> None:
+        for name in [name for name, loop in self._looped.items() if loop not in step.blocks]:
+            del self._looped[name]
+            self.aliases[name] = self.aliases[name][-1:]
+            if self._is_global(name) and not self._to_come[name]:
+                del self.aliases[name]
 
     def _is_lazy(self, call: ast.Call) -> bool:
         return any(inspect.isgeneratorfunction(found.value) for found in self._resolve(call.func))
@@ -138,14 +148,20 @@ class _Reading(Resolver):
         self._to_come[name] -= 1
         for found in self._look_up(name):
             if isinstance(found.value, dict) and not found.inside:
-                self._write_keys(found, self._keys(statement.value), sure)
+                self._write_keys([found], self._keys(statement.value), sure)
             elif type(found.value) in ATOMS and self._is_global(name):
                 self._assigned(self._prefix + name, sure)
             elif isinstance(statement.op, ast.Mult):  # As in `total *= 0`.
                 self._write([found], ..., False, is_attribute=False)
 
-    def _assign(self, name: str, step: Step, sure: bool) -> None:
-        found = self._items(step.source) if step.is_item else self._resolve(step.source)
+    def _assign(self, name: str, step: Step, doubts: tuple[Block, ...], sure: bool) -> None:
+        """Unless a loop calls the pool, all of its rounds are read as one."""
+        whole = UNKNOWN in doubts or name.startswith(".")
+        loops = [block for block in step.blocks if block.loop and (whole or block in doubts)]
+        if step.is_item:
+            found = self._items(step.source) if loops else []
+        else:
+            found = self._resolve(step.source)
         self._to_come[name] -= 1
         self.aliases[name] = found
         if self._is_global(name):
@@ -153,8 +169,13 @@ class _Reading(Resolver):
         elif name in self.cells:
             self._observer.wrote(self.cells[name], "cell_contents", sure, inside=False)
             self._tell_if_not_sent(self.cells[name])
+        self._looped.pop(name, None)
         if not found and not self._to_come[name]:
             del self.aliases[name]
+            if loops and self._atom(step.node) is not GONE:  # Its last value is one of many.
+                found = self.aliases[name] = [UNKNOWN_ITEM, *self._look_up(name)]
+        if loops and found:
+            self._looped[name] = loops[-1]
 
     def _assigned(self, name: str, sure: bool) -> None:
         if ":" in name:
@@ -190,10 +211,8 @@ class _Reading(Resolver):
         match index:
             case ast.Slice(None, None, None) | ast.Constant(builtins.Ellipsis):
                 self._write(owners, ..., sure, is_attribute=False)
-            case _ if (key := self._atom(index)) is GONE:
-                self._write(owners, ..., False, is_attribute=False)
             case _:
-                self._write(owners, key, sure, is_attribute=False)
+                self._write_keys(owners, self._atoms(index), sure)
 
     def _call(self, call: ast.Call, sure: bool) -> None:
         match call:
@@ -215,9 +234,14 @@ class _Reading(Resolver):
             callee = (
                 attribute_of(owner, name) if owner else next(iter(self._resolve(call.func)), None)
             )
-            if callee and not callee.inside and (function := _users_function(callee.value)):
+            receiver = owner and receiver_of(owner, name)
+            if callee and type(callee.value) is MethodType:
+                receiver, callee = Found(callee.value.__self__), Found(callee.value.__func__)
+            if owner and owner.as_dict:
+                self._method(owner, name, call, sure)
+            elif callee and not callee.inside and (function := _users_function(callee.value)):
                 runs = sure and not definitions.is_cached(callee.value)
-                self._follow(function, owner, call, runs)
+                self._follow(function, receiver, call, runs)
             elif callee and not callee.inside and (function := _called(callee.value)):
                 self._follow(function, callee, call, sure)
             elif owner is None or isinstance(owner.value, ModuleType):
@@ -227,7 +251,7 @@ class _Reading(Resolver):
 
     def _function(self, name: str, call: ast.Call, sure: bool) -> None:
         if name in _SEEDS and sure:
-            seed = self._atom(call.args[0]) if call.args else GONE
+            seed = self._atoms(call.args[0])[-1] if call.args else GONE
             function = ast.unparse(call.func)
             if type(seed) is int and not (self._effects.seeding and "torch" not in function):
                 self._effects.seeding = f"{function}({seed} + rank)"
@@ -245,16 +269,18 @@ class _Reading(Resolver):
                 self._effects.modules.was_reloaded(module.__name__)
         elif name in _FILLS_ARGUMENT and call.args:
             self._write(self._resolve(call.args[0]), ..., sure, is_attribute=False)
-        elif name == "setattr" and call.args[1:] and type(key := self._atom(call.args[1])) is str:
-            self._write(self._resolve(call.args[0]), key, sure, is_attribute=True)
+        elif name == "setattr" and call.args[1:]:
+            owners, keys = self._resolve(call.args[0]), self._atoms(call.args[1])
+            self._write_keys(owners, keys, sure, is_attribute=True)
 
     def _method(self, owner: Found, name: str, call: ast.Call, sure: bool) -> None:
         keys: list[Any] = []
         is_dict = isinstance(owner.value, dict) or owner.as_dict
         if is_dict and name == "pop":
-            keys = [self._atom(key) for key in call.args[:1]]
+            keys = self._atoms(call.args[0]) if call.args else []
+            sure = sure and not keys[1:]
         elif is_dict and name == "update":
-            keys = [keyword.arg or GONE for keyword in call.keywords]
+            keys = list(self._keywords(call))
             for argument in call.args:
                 keys += self._keys(argument)
         elif name in ("train", "eval") and kinds.is_module(owner.value) and not owner.inside:
@@ -266,27 +292,32 @@ class _Reading(Resolver):
             self._write(tensors, REQUIRES_GRAD, sure, is_attribute=True)
         elif _MAY_RESET.fullmatch(name):
             self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
-        self._write_keys(owner, keys, sure)
+        self._write_keys([owner], keys, sure)
 
-    def _write_keys(self, owner: Found, keys: list[Any], sure: bool) -> None:
+    def _write_keys(
+        self, owners: list[Found], keys: list[Any], sure: bool, *, is_attribute: bool = False
+    ) -> None:
+        sure = sure and not (owners[1:] and keys[1:])  # Each may have had a key of its own.
         for key in keys:
-            known = key is not GONE
-            self._write([owner], key if known else ..., sure and known, is_attribute=False)
+            if key is GONE:
+                self._write(owners, ..., False, is_attribute=False)
+            else:
+                self._write(owners, key, sure, is_attribute=is_attribute and type(key) is str)
 
     def _exec(self, program: Program, sure: bool) -> None:
         if self._depth < _DEPTH:
             reading = _Reading(self._effects, program, self._namespace, {}, self._depth + 1)
             reading.run(steps.between(program, START, END), surely=sure)
 
-    def _keys(self, table: ast.expr) -> list[Any]:
-        if isinstance(table, ast.Dict):
-            return list(map(self._atom, table.keys))
-        found = self._exact(table)
-        if any(one.as_dict for one in self._resolve(table)):
-            found = getattr(found, "__dict__", GONE)
-        return list(found) if type(found) is dict and len(found) <= LOOPED else [GONE]
+    def _keywords(self, call: ast.Call) -> dict[Any, Any]:
+        """GONE stands for keys and values that are not known."""
+        found: dict[Any, Any] = {}
+        for keyword in call.keywords:
+            keys = [keyword.arg] if keyword.arg else self._keys(keyword.value)
+            found |= dict.fromkeys(keys, self._exact(keyword.value) if keyword.arg else GONE)
+        return found
 
-    def _follow(self, function: Any, owner: Found | None, call: ast.Call, sure: bool) -> None:
+    def _follow(self, function: Any, receiver: Found | None, call: ast.Call, sure: bool) -> None:
         code = function.__code__
         program = steps.program_of_function(code)
         if program is None or self._depth == _DEPTH or self._effects.budget <= 0:
@@ -304,16 +335,15 @@ class _Reading(Resolver):
         for name, cell in reading.cells.items():
             with contextlib.suppress(ValueError):  # The cell is empty.
                 reading.aliases[name] = [Found(cell.cell_contents)]
-        arguments = list(map(self._resolve, call.args))
-        if owner and not isinstance(owner.value, ModuleType) and parameters[:1] in _RECEIVERS:
-            is_cls = parameters[0] == "cls" and not isinstance(owner.value, type)
-            arguments.insert(0, [Found(type(owner.value)) if is_cls else owner])
+        arguments = [*([[receiver]] if receiver else ()), *map(self._resolve, call.args)]
+        if code.co_flags & inspect.CO_VARKEYWORDS:
+            named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            rest = code.co_varnames[len(named) + bool(code.co_flags & inspect.CO_VARARGS)]
+            others = {key: v for key, v in self._keywords(call).items() if key not in named}
+            reading.aliases[rest] = [Found(others)]
         reading.aliases.update(zip(parameters, arguments, strict=False))
         reading.aliases.update({k.arg: self._resolve(k.value) for k in call.keywords if k.arg})
         reading.run(steps.between(program, START, END), surely=sure)
-
-
-_RECEIVERS = (("self",), ("cls",))
 
 
 def _caches_of(value: Any) -> Iterable[str]:

@@ -10,6 +10,7 @@ import queue
 import sys
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -264,7 +265,8 @@ class Names:
                 self._trail.cell_ended(source, getattr(result.error_in_exec, "__traceback__", None))
                 self._ledger.sweep()
             self._cell_runs_here = True
-            self._tell_behind()
+            if not (self._behind and _is_inside_a_cell()):  # %%capture would hide them.
+                self._tell_behind()
 
     def bound_by_out(self, name: str) -> None:
         with self._lock:
@@ -330,3 +332,7 @@ class Names:
         patcher = getattr(reloader, "deduper_reloader", None)
         patches = bool(patcher and patcher.enabled and not reloader.autoload_obj)
         return m.Reloading(True, files, patches)
+
+
+def _is_inside_a_cell() -> bool:
+    return any(frame.f_code.co_name == "run_cell_magic" for frame, _ in traceback.walk_stack(None))

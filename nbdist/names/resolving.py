@@ -38,6 +38,9 @@ class Found(NamedTuple):
     as_dict: bool = False  # It is that value's `vars`.
 
 
+UNKNOWN_ITEM = Found(GONE, inside=True)
+
+
 class Resolver:
     """For one program, with the variables that it has now."""
 
@@ -70,7 +73,9 @@ class Resolver:
             case ast.Attribute(owner, name):
                 return list(filter(None, (attribute_of(one, name) for one in self._resolve(owner))))
             case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "get"), [key, *_]):
-                return [_item(one, self._atom(key)) for one in self._resolve(owner)]
+                owners, keys = self._resolve(owner), self._atoms(key)
+                keys = [GONE] if owners[1:] and keys[1:] else keys  # Each may have had its own.
+                return [_item(one, each) for one in owners for each in keys]
             case ast.Call(ast.Attribute(owner, name)) if name in _SAME_MEMORY:
                 return self._resolve(owner)
             case ast.Call(ast.Name("globals")):
@@ -117,9 +122,15 @@ class Resolver:
     def _items(self, node: ast.expr | None) -> list[Found]:
         match node:
             case ast.Tuple(parts) | ast.List(parts):
-                return [found for part in parts for found in self._resolve(part)]
-            case ast.Call(ast.Name("enumerate"), [items, *_]):
+                return [found for part in parts for found in self._resolve(part) or [UNKNOWN_ITEM]]
+            case ast.Call(ast.Name("enumerate" | "list" | "tuple" | "sorted"), [items, *_]):
                 return self._items(items)
+            case ast.Call(ast.Name("range")) if len(numbers := self._range(node) or ()) <= LOOPED:
+                return list(map(Found, numbers))
+            case ast.Call(ast.Attribute(table, "keys")):
+                return list(map(Found, self._keys(table)))
+            case _ if isinstance(node, ast.Dict) or type(self._exact(node)) is dict:
+                return list(map(Found, self._keys(node)))
             case _ if parameters := self._parameters(node):
                 return parameters
             case ast.Call(ast.Attribute(owner, name)) if name in _ITEMS:
@@ -151,6 +162,26 @@ class Resolver:
         value = self._exact(node)
         return value if type(value) in ATOMS else GONE
 
+    def _atoms(self, node: ast.expr | None) -> list[Any]:
+        """Each value that it had, as in a loop. GONE stands for any that are not known."""
+        found = self._resolve(node)
+        return [f.value if type(f.value) in ATOMS and not f.inside else GONE for f in found] or [
+            GONE
+        ]
+
+    def _keys(self, table: ast.expr | None) -> list[Any]:
+        if isinstance(table, ast.Dict):
+            return [atom for key in table.keys for atom in self._atoms(key)]
+        found = self._exact(table)
+        if any(one.as_dict for one in self._resolve(table)):
+            found = getattr(found, "__dict__", GONE)
+        return list(found) if type(found) is dict and len(found) <= LOOPED else [GONE]
+
+    def _range(self, call: ast.Call) -> range | None:
+        with contextlib.suppress(TypeError, ValueError):
+            return range(*map(self._atom, call.args))[: LOOPED + 1]
+        return None
+
     def _truth(self, test: ast.expr | None) -> bool | None:
         """None if it is not known."""
         match test:
@@ -158,13 +189,14 @@ class Resolver:
                 return None if (truth := self._truth(operand)) is None else not truth
             case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant(name)]):
                 return bool(name == self._namespace.get("__name__"))
-            case ast.Tuple(parts) | ast.List(parts):
+            case ast.Tuple(parts) | ast.List(parts) | ast.Dict(_, parts):
                 return bool(parts)
-            case ast.Call(ast.Name("range"), arguments):
-                with contextlib.suppress(TypeError, ValueError):
-                    return bool(range(*map(self._atom, arguments)))
-            case ast.Call(ast.Attribute(owner, "values" | "items")):
+            case ast.Call(ast.Name("range")):
+                return None if (numbers := self._range(test)) is None else bool(numbers)
+            case ast.Call(ast.Attribute(owner, "keys" | "values" | "items")):
                 return self._truth(owner)
+            case ast.Call(ast.Name("list" | "tuple" | "sorted"), [items]):
+                return self._truth(items)
             case ast.Call() if self._parameters(test):
                 return True
             case ast.Name() | ast.Constant() if (value := self._atom(test)) is not GONE:
@@ -223,6 +255,16 @@ def attribute_of(owner: Found, name: str) -> Found | None:
         found = getattr(value, name, GONE)
     home = home_of(value, name)
     return None if found is GONE else Found(found, home=home if ":" in home else owner.home)
+
+
+def receiver_of(owner: Found, name: str) -> Found | None:
+    """The first argument that calling this attribute passes."""
+    value = owner.value
+    method = inspect.getattr_static(value, name, GONE)
+    if type(method) is classmethod:
+        return owner if isinstance(value, type) else Found(type(value))
+    is_the_classes = inspect.getattr_static(type(value), name, None) is method
+    return owner if is_the_classes and type(method) is not staticmethod else None
 
 
 def _item(owner: Found, key: Any) -> Found:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import linecache
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -144,6 +145,20 @@ def _evaluated_at_once(node: Any) -> Iterator[ast.expr]:
             yield value
 
 
+def _column(rows: Any, index: int, count: int) -> Any:
+    """What one of a loop's several variables runs over, as in `for key, value in table.items()`."""
+    match rows:
+        case ast.Call(ast.Name("zip"), columns) if len(columns) == count:
+            return columns[index]
+        case ast.Call(ast.Attribute(table, "items"), []) if index == 0:
+            return ast.Call(ast.Attribute(table, "keys"), [], [])
+        case ast.List(parts) | ast.Tuple(parts):
+            cells = [getattr(part, "elts", ()) for part in parts]
+            if all(len(row) == count for row in cells):
+                return ast.List([row[index] for row in cells])
+    return rows if index == count - 1 else None
+
+
 class _Flattener:
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -167,9 +182,9 @@ class _Flattener:
             for index, part in enumerate(node.elts):
                 if paired and not is_item:
                     self._add(part, at, source.elts[index])
-                else:  # As in `for key, value in table.items()`.
-                    last = is_item and part is node.elts[-1]
-                    self._add(part, at, source if last else None, is_item=is_item)
+                else:
+                    column = _column(source, index, len(node.elts)) if is_item else None
+                    self._add(part, at, column, is_item=is_item)
         else:
             self._program.steps.append(Step(node, _end(at), self._blocks, source, is_item))
 
@@ -227,6 +242,13 @@ class _Flattener:
                 [ast.Constant("time"), *_, ast.Constant(str(body))],
             ):
                 self._program.timed = program_of_source(body)
+            case ast.Call(
+                ast.Attribute(_, "run_cell_magic" | "run_line_magic"),
+                [ast.Constant("timeit"), *texts],
+            ):  # What it assigns is its own.
+                code = " ".join(str(getattr(text, "value", "")) for text in texts)
+                for name in re.findall(r"(?<![.\w])[^\W\d]\w*", code):
+                    self._add(ast.Name(name, ast.Load()), node)
             case ast.Call(ast.Attribute(_, "push")):
                 pass  # Who pushes a value means the notebook's.
             case ast.Call(ast.Attribute(_, method)) if method in (*REPLACES_ALL, "reset"):

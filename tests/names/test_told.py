@@ -44,7 +44,8 @@ def test_an_ordinary_cell_is_told_that_the_ranks_model_has_moved_on(kernel, work
     kernel.run("%%prun --push net\nnet(torch.ones(1));")
     assert not kernel.run("evaluate()").stderr
     kernel.run(f"%%prun\n{work}")
-    for cell in ("evaluate()", "torch.save(net.state_dict(), 'net.pt')"):
+    save = "torch.save(net.state_dict(), 'net.pt')"
+    for cell in ("evaluate()", save, f"%%capture\n{save}", "%timeit -n1 -r1 net.training"):
         assert kernel.run(cell).stderr.count("%nbdist fetch net") == 1
     assert not kernel.run("net = torch.nn.Linear(1, 1)\nevaluate()").stderr
     assert "--push net" in kernel.run("%%prun\nnet;").text
