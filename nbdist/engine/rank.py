@@ -265,6 +265,8 @@ class Rank:
         self._modules.notice_imports()
         is_sure = request.cell and not (done.failure or request.is_look)
         sure = request.cell.sure_writes if request.cell and is_sure else ()
+        if is_sure and request.watch.loads:
+            self._names.disputes.loaded(request.watch.loads)
         report = self._names.report(request.stamp, sure, request.watch)
         self._note(self._names.misplaced(report.assigned | request.watch.names))
         self._note(differences.notes(request, report.in_modules))

@@ -178,6 +178,11 @@ class Arrival:
     def commit(self, token: str) -> list[str]:
         """Returns the names in which it undid an edit of the notebook's."""
         observer = self._observer
+        newer = {
+            name: fingerprint(self._namespace[name], self._namespace)
+            for name in self._senders
+            if self._is_assigned_since(name)
+        }
         for old, body in self._changes:
             objects.overwrite(old, self._form(old), body)
         for node in self._nodes(id(old) for old, _ in self._changes):
@@ -202,7 +207,22 @@ class Arrival:
                     self._ledger.accounts[rank].fetched(told, look.group)
         undone = {node.number for node, digest in self._edited.items() if node.digest != digest}
         looks = {name: observer.bindings[name].looks.values() for name in self._senders}
-        return [name for name in looks if any(undone.intersection(its.own) for its in looks[name])]
+        return [
+            name
+            for name in looks
+            if any(undone.intersection(its.own) for its in looks[name])
+            or (
+                name in newer and newer[name] != fingerprint(self._namespace[name], self._namespace)
+            )
+        ]
+
+    def _is_assigned_since(self, name: str) -> bool:
+        """Whether what came is only the notebook's own earlier value."""
+        rank, *others = self._senders[name]
+        account, binding = self._ledger.accounts[rank], self._observer.current(name)
+        is_copy = name in account.taken and name not in self._answers[rank].worked
+        is_newer = binding is None or binding.bound > account.settled.get(name, 0)
+        return is_copy and is_newer and not others and name in self._namespace
 
     def _numbers(self, parts: dict[Path, Any]) -> dict[Path, tuple[int, int]]:
         """Of the objects that are now as the rank's. The notebook's own class did not come."""

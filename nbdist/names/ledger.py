@@ -189,6 +189,7 @@ class Ledger:
             frozenset(filter(is_of_interest, scope.in_modules - scope.names)),
             self.modules.expected(scope.in_modules, scope.homes),
             self.modules.withheld(scope.in_modules),
+            frozenset(usage.loads),
         )
         looks = (look_for(scope.bindings.get(name), EVERY_RANK) for name in usage.stored_into)
         plan.stored_into = frozenset(

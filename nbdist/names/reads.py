@@ -26,6 +26,7 @@ class Usage:
     homes: set[str] = field(default_factory=set)  # As `Encoder.homes`.
     holders: set[str] = field(default_factory=set)  # As `x` in `x.add(f)`, `x.y = f` or `x[0] = f`.
     stored_into: set[str] = field(default_factory=set)  # Those of the last two kinds.
+    loads: set[str] = field(default_factory=set)  # As `x` in a line `x.load_state_dict(state)`.
     is_cell: bool = False
     on_any_rank: bool = False  # As a map's items run.
 
@@ -33,8 +34,12 @@ class Usage:
 def analyse(source: str) -> Usage:
     """`source` is plain Python, with magics already turned into calls. Raises SyntaxError."""
     flow = _Flow()
-    flow.visit(ast.parse(source))
+    flow.visit(tree := ast.parse(source))
     usage = flow.usage
+    for statement in tree.body:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(model, "load_state_dict"), [_], [])):
+                usage.loads.add(ast.unparse(model).removesuffix(".module"))
     usage.sure_writes = flow.assigned
     usage.reads |= flow.deferred - usage.writes
     usage.may_read |= flow.deferred & usage.writes

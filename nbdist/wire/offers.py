@@ -63,6 +63,7 @@ class Watch:
     in_modules: frozenset[str] = frozenset()  # Variables that only an import has set here.
     expected: dict[str, bytes] = field(default_factory=dict)  # What the notebook's imports gave.
     withheld: tuple[str, ...] = ()  # Variables that a module's code set for the notebook's process.
+    loads: frozenset[str] = frozenset()  # Its code loads all the weights of these models.
     is_batch: bool = False  # One of a map's many.
 
 

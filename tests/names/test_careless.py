@@ -220,3 +220,31 @@ def test_a_cached_function_is_not_taken_to_have_run_again(kernel):
     kernel.run("%%prun\nruns += 1")
     kernel.run("once()")
     assert kernel.ranks("runs") == [1, 1]
+
+
+def test_a_fetch_tells_of_an_assignment_that_it_undoes(kernel):
+    kernel.run("table, rate, same = {'lr': 1}, 1, [1]")
+    kernel.run("%%prun\ntable, rate, same;")
+    kernel.run("table, rate, same = {'lr': 5}, 5, [1]")
+    said = kernel.run("%nbdist fetch table, rate, same").text
+    assert "`table`" in said and "`rate`" in said and "`same`" not in said
+
+
+@pytest.mark.parametrize("target", ["model", "ddp.module"])
+def test_the_way_to_go_on_from_a_checkpoint_keeps_the_wrapper_and_ends_the_notes(kernel, target):
+    kernel.run("model = Net(); best = copy.deepcopy(model.state_dict())")
+    kernel.run(f"{FRESH}ddp = DDP(model)\ntrain(ddp, *trainers(ddp))")
+    kernel.run("model.load_state_dict(best);")
+    assert "load_state_dict in a %%prun cell" in kernel.run("%%prun\nddp;").text
+    kernel.run(f"%%prun\n{target}.load_state_dict(None)", "RankError")
+    assert "load_state_dict in a %%prun cell" in kernel.run("%%prun\nddp;").text
+    quietly(kernel, f"%%prun\n{target}.load_state_dict(best);")
+    quietly(kernel, "%%prun\nassert total(ddp) == total(Net())")
+
+
+def test_loading_weights_on_the_ranks_does_not_settle_a_freeze(kernel):
+    kernel.run("model = Net()")
+    kernel.run(f"{FRESH}{TRAIN}")
+    kernel.run("model.up.bias.data += 1; model.requires_grad_(False);")
+    kernel.run("%%prun\nmodel.load_state_dict(model.state_dict());")
+    assert "--push model" in kernel.run("%%prun\nmodel;").text

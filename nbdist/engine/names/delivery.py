@@ -355,7 +355,10 @@ class Delivery:
             if not merging.apply(self._copies, merge):
                 restored.append(self._swap(twin, change))
             elif merge.clash:
-                disputes.twins[twin] = Why.BOTH
+                pair = (twin.get(), change.body)
+                are_weights = all(map(kinds.is_parameter, pair))
+                is_loaded = are_weights and pair[0].requires_grad == pair[1].requires_grad
+                disputes.twins[twin] = Why.WEIGHTS if is_loaded else Why.BOTH
             elif merge.verdict is Verdict.FREEZE:
                 continue
             elif twin.is_disguised and merge.verdict is Verdict.MERGE:

@@ -18,6 +18,7 @@ from nbdist.wire.twins import reach
 _SEARCH = 200_000
 _KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
 _WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
+_LOAD = "both changed its weights. To load others in place, call load_state_dict in a %%prun cell."
 THE_JOBS = (
     "`{name}` is the job's, which assigned it, and not the notebook's newer one. "
     "--push {name} gives that to this cell and to the job"
@@ -30,6 +31,7 @@ class Why(enum.Enum):
     FROM_OUT = _KEPT + "the ranks assigned it, and the notebook's came from --out." + _WAYS_OUT
     SHARES = _KEPT + "it shares parameters with a model that they keep." + _WAYS_OUT
     BOTH = _KEPT + "the notebook edited what the ranks have worked on." + _WAYS_OUT
+    WEIGHTS = _KEPT + _LOAD + _WAYS_OUT
     REPLACED = _KEPT + "the notebook changed an object that the ranks have replaced." + _WAYS_OUT
     TAKEN = (
         "`{name}` is the notebook's, which was changed in place after the ranks assigned their "
@@ -70,6 +72,17 @@ class Disputes:
             self.names.pop(name, None)
         self._fall_behind(self._outdated.get(name, ()), name)
 
+    def loaded(self, names: Iterable[str]) -> None:
+        """Loading a model's weights settles the disputes on them, as assigning does on a name."""
+        for twin in self._weights_of(names):
+            del self.twins[twin]
+
+    def _weights_of(self, names: Iterable[str]) -> set[Twin]:
+        models: list[Any] = list(filter(kinds.is_model, map(self._namespace.get, names)))
+        settled = {id(buffer): Why.BOTH for model in models for buffer in model.buffers()}
+        settled |= {id(weight): Why.WEIGHTS for model in models for weight in model.parameters()}
+        return {twin for twin, why in self.twins.items() if why is settled.get(twin.id)}
+
     def call_ended(self) -> None:
         self.told, self._outdated = frozenset(), {}
 
@@ -97,6 +110,7 @@ class Disputes:
         missed = {n for n, why in self.names.items() if why is Why.REPLACED} | watch.outdated
         outdated = {name: set(map(id, self.own_parts(name))) for name in missed}
         self._outdated = {name: self.own_parts(name) for name in watch.assigns}
+        loading = self._weights_of(watch.loads)
         found: dict[str, str] = {}  # One line for each name.
         todo = sorted(watch.reads)
         words: set[str] = set()
@@ -112,7 +126,7 @@ class Disputes:
                     found.setdefault(source, _say(Why.REPLACED, source, name))
             held = set(self._copies.among(inside)) if self.twins or self.strays else ()
             for twin, why in self.twins.items():
-                if twin in held or (inside.skipped and twin.name == name):
+                if (twin in held or (inside.skipped and twin.name == name)) and twin not in loading:
                     found.setdefault(twin.name, _say(why, twin.name, name))
             for twin, source in self.strays.items():
                 if twin in held and source != name:
