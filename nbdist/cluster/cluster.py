@@ -264,10 +264,10 @@ class Cluster(Roster):
         if self.broken:
             return
         advice = (
-            "The ranks' variables are gone, and any snapshots; start again with %nbdist restart "
+            ". The ranks' variables are gone, and any snapshots; start again with %nbdist restart "
             "or a new DevicePool"
         )
-        self._shut(f"{why}. {advice}\n{details}".strip())
+        self._shut(f"{why}{advice * bool(self.members)}\n{details}".strip())
         asyncio.get_running_loop().run_in_executor(None, self._end_processes)
 
     def _shut(self, why: str) -> None:
@@ -291,7 +291,9 @@ class Cluster(Roster):
     def _end_processes(self) -> None:
         if self._owner[0] is not self:
             return
-        self.site.stop()
-        if self.controller is not None:
-            self.controller.stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        try:
+            self.site.stop()
+        finally:  # The stop button may end the wait. Keepers end when the controller does.
+            if self.controller is not None:
+                self.controller.stop()
+            shutil.rmtree(self.folder, ignore_errors=True)

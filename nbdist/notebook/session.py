@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from nbdist.pool.request import PoolRequest
 
 
+_KEPT = "Its snapshots are kept for the next %nbdist restart: {snapshots}"
+_GONE = "Its snapshots are gone: {snapshots}"
+
+
 def _another_is_running(pool: DevicePool) -> str:
     way = "%nbdist detach leaves it running" if pool.name else "A pool is named as it starts"
     return (
@@ -37,6 +41,8 @@ class Session:
         self._refuse_if_left()
         from nbdist.notebook.greeting import way_to_named_pools
 
+        if snapshots := self._snapshots():
+            raise SpecError(f"the pool has stopped. {_KEPT.format(snapshots=snapshots)}")
         state = "the pool has stopped" if self.last_pool else "there is no pool yet"
         text = f"{state}; start one with %%prun --gpus N or %nbdist start"
         raise SpecError(". ".join(filter(None, [text, way_to_named_pools()])))
@@ -69,6 +75,10 @@ class Session:
 
         if request.name and (pool := self._current()) and pool.name and pool._control.is_broken:
             pool.close()  # It holds nothing any more.
+        last = self.last_pool
+        is_same = last and (last._request, last.name) == (request, request.name)
+        if is_same and (replace or current_pool() is None) and self._snapshots():
+            return self.restart()  # It keeps them.
         if replace:
             request.resolve()  # A bad spec must not cost the running pool.
             self._refuse_if_left()
@@ -104,8 +114,16 @@ class Session:
             raise SpecError("there is no pool to restart; start one with %nbdist start")
         self._refuse_if_left()
         was_running, snapshots = current_pool() is not None, self._snapshots()
-        if (why := self.last_pool._restart()) and was_running:
-            lost = f". Its snapshots are gone: {snapshots}" * (snapshots != self._snapshots())
+        try:
+            why = self.last_pool._restart()
+        except BaseException:
+            text = _KEPT if self._snapshots() else _GONE * (self.last_pool.name is None)
+            if snapshots and text and current_pool() is None:
+                print(f"nbdist: no pool now. {text.format(snapshots=snapshots)}", file=sys.stderr)
+            raise
+        is_lost = bool(why and snapshots and not self._snapshots())
+        if why and (was_running or is_lost):
+            lost = f". {_GONE.format(snapshots=snapshots)}" * is_lost
             print(f"nbdist: the pool started afresh, as {why}{lost}", file=sys.stderr)
         return self.last_pool
 

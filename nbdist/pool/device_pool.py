@@ -123,15 +123,18 @@ class DevicePool(View):
                 why = f"new ranks did not start ({error})"
                 old.close()
         startup.require_folder()
-        try:
-            self._estate = self._estate or Estate.of(old)
-        finally:
-            self._leave(old.close)
+        self._leave(lambda: self._close_to_restart(old))
         self._open(self._request)
         estate, self._estate = self._estate, None
         if estate is not None:
             estate.pass_to(self._cluster)
         return why
+
+    def _close_to_restart(self, cluster: Roster) -> None:
+        try:
+            self._estate = Estate.of(cluster)
+        finally:
+            cluster.close()
 
     def _why_cold(self) -> str:
         if self._attachment is not None:
@@ -143,8 +146,12 @@ class DevicePool(View):
         if self._attachment is not None:
             return self._attach(self._attachment.start_again())
         assert isinstance(self._cluster, Cluster)
-        whole = self._sees_whole_group
-        started = startup.start_again(self._cluster, self._names.first, sees_whole_group=whole)
+        started = startup.start_again(
+            self._cluster,
+            self._names.first,
+            self._close_to_restart,
+            sees_whole_group=self._sees_whole_group,
+        )
         return self._use(*started, self._request)
 
     @property

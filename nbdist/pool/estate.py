@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import resource
 from dataclasses import dataclass
 
 from nbdist.cluster.roster import Roster
@@ -13,6 +14,7 @@ from nbdist.wire.catalog import Bequeath, Catalog, Inherit, OpenPart
 from nbdist.wire.parcel import Segment
 
 _ANSWER_SECONDS = 10
+_USUAL_FILES = 1024
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Estate:
 
         async def collect() -> Estate:
             left = await cluster.ask_keeper(0, Bequeath())
+            _allow_more_files(len(left.parts))
             parts = {part: Segment.attach(label) for part, label in left.parts.items()}
             return cls(left.catalog, parts, len(cluster.members))
 
@@ -42,3 +45,9 @@ class Estate:
 
         if len(cluster.members) == self.world_size:  # "All GPUs" may have become another number.
             startup.wait(give())
+
+
+def _allow_more_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # It is at the hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count + _USUAL_FILES), hard))

@@ -46,9 +46,9 @@ def start(request: PoolRequest, *, sees_whole_group: bool) -> tuple[Cluster, Dis
 
 
 def start_again(
-    old: Cluster, first: Setting, *, sees_whole_group: bool
+    old: Cluster, first: Setting, close: Callable[[Cluster], None], *, sees_whole_group: bool
 ) -> tuple[Cluster, Dispatcher]:
-    """New ranks from the old cluster's keepers, which started with `first`."""
+    """New ranks from the old cluster's keepers, which started with `first`. Or else `close`."""
     cluster = old
 
     async def renew() -> Dispatcher:
@@ -59,7 +59,7 @@ def start_again(
 
     def undo() -> None:
         loop.schedule(asyncio.sleep(0)).result()  # By now it is known who has the processes.
-        cluster.close()
+        close(cluster)
 
     with showing_start(undo) as console:
         console.status("restarting the pool")
@@ -85,7 +85,7 @@ def showing_start(undo: Callable[[], None], *, undoes_all: bool = True) -> Itera
     except BaseException as error:
         undo()
         if isinstance(error, KeyboardInterrupt):
-            text = "the pool's start was interrupted, and nothing is left"
+            text = "the pool's start was interrupted, and no process is left"
             raise interruption(text if undoes_all else "attaching was interrupted") from None
         raise
     finally:

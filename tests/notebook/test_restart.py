@@ -8,6 +8,7 @@ import pytest
 
 from nbdist.host.installation import Installation
 from tests.kernel import Kernel
+from tests.named.helpers import until
 
 START = "import os, nbdist, torch\n%nbdist start --cpus 2\npool = nbdist.current_pool()"
 STUCK = """%%prun --background
@@ -90,14 +91,33 @@ for step in range(10**9):
     cell = kernel.run(count)
     kernel.until(lambda: "counting" in cell.stdout)
     kernel.run("%env PYTHONHOME=/nowhere")
-    kernel.run("%nbdist restart", "NbdistError")
+    said = kernel.run("%nbdist restart", "NbdistError")
+    assert "are kept" in said.stderr and "gone" not in said.text
+    assert "%nbdist restart" in kernel.run("%nbdist rollback", "UsageError").stderr
     kernel.run("del os.environ['PYTHONHOME']")
-    assert "gone" not in kernel.run("%nbdist restart").stderr
-    kernel.run(build)
+    assert not kernel.run("%nbdist start --cpus 2").stderr
+    kernel.run(build.replace("%%prun", "%%prun --cpus 2 --restart"))
     kernel.run("%nbdist rollback")
     whole = "step >= 3 and all(bool((w == step).all()) for w in model.parameters())"
     assert kernel.ranks(whole) == [True, True]
     assert kernel.eval("pool._estate") is None
+
+
+def test_the_stop_button_in_a_warm_restart_costs_no_snapshot_and_leaves_no_process(kernel):
+    slow = """%%prun
+import atexit, pathlib, time
+atexit.register(lambda: (pathlib.Path(ending).touch(), time.sleep(1)))
+model = torch.nn.Linear(1, 1)"""
+    kernel.run(f"ending = {str(ending := kernel.folder / 'ending')!r}")
+    kernel.run(slow)
+    kernel.run("%nbdist snapshot kept")
+    cell = kernel.start("%nbdist restart")
+    until(ending.exists)
+    kernel.interrupt()
+    assert "are kept" in kernel.finish(cell, "KeyboardInterrupt").stderr
+    assert not kernel.process.children()
+    kernel.run("%nbdist restart")
+    assert "kept" in kernel.run("%nbdist snapshots").text
 
 
 def test_a_package_that_now_comes_first_on_the_path_is_a_change(tmp_path):
