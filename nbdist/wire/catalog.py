@@ -64,6 +64,7 @@ class Record:
     digest: bytes = b""
     restored: bool = False
     numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)  # Each survivor's.
+    due: tuple[str, ...] = ()  # The schedulers that had yet to follow their optimizer's last step.
 
     @property
     def is_automatic(self) -> bool:
@@ -72,6 +73,14 @@ class Record:
     def supersedes(self, other: Record) -> bool:
         """A model that was built again and died at once is no successor of a trained one."""
         return self.is_automatic and other.restored and (self.steps or 0) >= (other.steps or 0)
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [
+            f"the death came after the optimizer's step and before `{name}.step()`. Once it is "
+            "restored, run that on the ranks, and count the step as done"
+            for name in self.due
+        ]
 
     @property
     def variables(self) -> set[str]:

@@ -23,10 +23,22 @@ def test_a_ddp_run_goes_on_after_building_again(kernel, training, dead):
     (line,) = lines_in(error)
     assert "there is no `model`" in kernel.run(line, raises="UsageError").stderr
     training.build("seed=1")
-    assert "random state was lost" in kernel.run(line).stdout
+    said = kernel.run(line).stdout
+    assert "random state was lost" in said and "scheduler.step()" not in said
     assert training.mark(buffers=False) == warm
     training.train(2)
     assert len({mark for mark, *_ in training.mark(buffers=False)}) == 1
+
+
+@pytest.mark.parametrize("is_each_step", [True, False])
+def test_a_death_before_the_schedulers_step_is_told(kernel, training, is_each_step):
+    training.build()
+    training.train(3)
+    step = "model(torch.ones(8, 8)).sum().backward(); optimizer.step()\n"
+    epoch = "" if is_each_step else f"{step}{step}scheduler.step()\n"
+    error = training.on_ranks(f"{epoch}{step}die(1)", "RankDiedError").traceback
+    training.build()
+    assert ("`scheduler.step()`" in kernel.run(*lines_in(error)).stdout) == is_each_step
 
 
 def test_a_second_death_does_not_cost_the_first_snapshot(kernel, training):

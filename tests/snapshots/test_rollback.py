@@ -58,6 +58,28 @@ def test_an_optimizer_of_the_old_model_or_of_another_class_is_refused(kernel, tr
     assert "AdamW" in kernel.run("%nbdist rollback", raises="UsageError").stderr
 
 
+def test_a_scheduler_of_the_old_optimizer_is_refused(kernel, training):
+    training.build()
+    kernel.run("%nbdist snapshot")
+    training.on_ranks("optimizer = torch.optim.AdamW(model.parameters())")
+    assert "`scheduler` holds an earlier" in kernel.run("%nbdist rollback", "UsageError").stderr
+
+
+@pytest.mark.parametrize("only", [["model,optimizer,scheduler"], ["model", "optimizer,scheduler"]])
+def test_an_optimizer_may_have_its_parameters_in_another_order(kernel, training, only):
+    training.build()
+    training.train(2)
+    kernel.run("%nbdist snapshot")
+    later = training.train(2)
+    training.on_ranks(
+        "optimizer = torch.optim.AdamW([*model.parameters()][::-1], foreach=False)\n"
+        "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.9)"
+    )
+    for names in only:
+        kernel.run(f"%nbdist rollback --only {names}")
+    assert training.train(2) == later
+
+
 def test_a_load_that_fails_on_one_rank_is_undone_on_all(kernel, training):
     training.build()
     training.on_ranks(

@@ -102,6 +102,7 @@ class Rollback:
                 problems[name] = f"`{name}` was missing at the snapshot, which has only others'"
             else:
                 plan.notes.append(f"the snapshot does not have `{name}`")
+        problems |= self._left_behind(chosen)
         for name, own in progress.items() if not (problems or skipped) else ():
             self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
         notes = plan.notes + [f"`{name}` is not there, and was skipped" for name in skipped]
@@ -109,6 +110,7 @@ class Rollback:
             plan.at_finish(_set_random_state, manifest.random)
         else:
             notes.append("the random state was lost with the old process, and stays as it is")
+        notes += self._record.unfinished if only is None else ()
         if only is None and (reset := self._numbers_reset()):
             notes.append(f"these numbers are not restored, and at the death were: {reset}")
         if only is None and (others := self._others()):
@@ -138,6 +140,20 @@ class Rollback:
             for found in named.found
             if found.name in lacking and id(state.unwrap(found.value)) not in self._plan.targets
             if not only or any(is_within(found.name, name) for name in only)
+        }
+
+    def _left_behind(self, chosen: list[Entry]) -> dict[str, str]:
+        """Schedulers that alone still hold their optimizer, since that was made again."""
+        strangers = {
+            found.name.removesuffix(".optimizer")
+            for found in self._scope.named.of(state.Kind.OPTIMIZER)
+            if found.name not in self._record.names
+            if id(state.unwrap(found.value)) not in self._plan.targets
+        }
+        return {
+            entry.name: f"`{entry.name}` holds an earlier optimizer; make it again for the new one"
+            for entry in chosen
+            if entry.kind == state.Kind.SCHEDULER.value and entry.name in strangers
         }
 
     def _numbers_reset(self) -> str:

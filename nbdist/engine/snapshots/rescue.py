@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import xxhash
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import saving, shadows
@@ -16,8 +17,8 @@ from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.saving import Loan
 from nbdist.engine.snapshots.scope import GENERATOR, Scope, Variables, is_within
 from nbdist.engine.snapshots.team import Team, describe
-from nbdist.engine.training import state
-from nbdist.engine.training.state import Layout
+from nbdist.engine.training import counters, state
+from nbdist.engine.training.state import Kind, Layout
 from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
 from nbdist.wire.catalog import AUTOMATIC, Catalog, Record, list_names, variable_of
@@ -41,6 +42,7 @@ class Holding:
     optimizers: tuple[str, ...] = ()
     sharded: str = ""  # What it had to leave out, in words.
     numbers: Mapping[str, float] = field(default_factory=dict)
+    due: tuple[str, ...] = ()  # As in a `Record`.
 
 
 class Survey:
@@ -51,6 +53,7 @@ class Survey:
         self._lasting = scope.lasting
         self._problem = self.sharded = ""
         self._numbers: dict[str, float] = {}
+        self._due: list[str] = []
         try:
             layout, found = scope.named.layout, scope.named.found
             if sharded := [f.name for f in found if layout(f.value) is Layout.SHARDED]:
@@ -63,6 +66,9 @@ class Survey:
                 items += [x for x in shadows.find(scope) if is_work(variable_of(x.name))]
                 self.capture.add_all(items)
                 self._numbers = shadows.numbers(scope)
+                stepping = (x for x in items if x.kind == Kind.SCHEDULER.value)
+                stepping = (x for x in stepping if not isinstance(x.value, ReduceLROnPlateau))
+                self._due = [x.name for x in stepping if counters.is_due(state.unwrap(x.value))]
         except Exception as error:  # It runs users' code, and must not cost the repair.
             self._problem = describe(error)
 
@@ -79,6 +85,7 @@ class Survey:
             tuple(capture.step_counts),
             self.sharded,
             self._numbers,
+            tuple(self._due),
         )
 
 
@@ -160,7 +167,8 @@ def _save(
         taken = [r.name.removeprefix(AUTOMATIC) for r in earlier]
         name = f"{AUTOMATIC}{max(map(int, taken), default=0) + 1}"
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
-        record = replace(record, numbers={rank: holdings[rank].numbers for rank in kept})
+        numbers = {rank: holdings[rank].numbers for rank in kept}
+        record = replace(record, numbers=numbers, due=first.due)
     team.publish(team.catalog.with_record(record))
     lines = [
         f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",

@@ -175,7 +175,7 @@ class Plan:
         for parameter in parameters:
             self._unpacker.live.describe(parameter)  # New state goes on their meshes.
         saved: SavedOptimizer = self._unpacker.load(entry.rest)
-        self._check_parameters(entry.name, optimizer, saved)
+        parameters = self._match_parameters(entry.name, optimizer, saved)
         moved = saved.on_cpu != all(parameter.is_cpu for parameter in parameters)
         for key, index in entry.tensors.items():
             if key[0] == WEIGHT:
@@ -191,7 +191,7 @@ class Plan:
             new[field] = self._reuse(live.get(field), index, device)
         settings = [key for key in getattr(optimizer, "defaults", ()) if key != "params"]
         self._tell_settings(entry.name, settings, optimizer.param_groups, saved.groups)
-        self.at_finish(_set_optimizer, optimizer, saved)
+        self.at_finish(_set_optimizer, optimizer, parameters, saved)
         self.at_finish(_clear_gradients, parameters, saved.had_gradients)
 
     def _tell_settings(
@@ -214,11 +214,23 @@ class Plan:
             return live
         return self._unpacker.fresh(index, device)
 
-    def _check_parameters(self, name: str, optimizer: Any, saved: SavedOptimizer) -> None:
+    def _match_parameters(
+        self, name: str, optimizer: Any, saved: SavedOptimizer
+    ) -> list[torch.Tensor]:
+        """In the order that they had. A group made from a set has another in each process."""
         counts = [len(group["params"]) for group in optimizer.param_groups]
         if counts != (then := [group["params"] for group in saved.groups]):
             raise SpecError(f"`{name}` had groups of {then} parameters, and now has {counts}")
-        outline = entries.outline(state.parameters_of(optimizer), self._scope)
+        for model in {label[0] for label, _ in saved.parameters if label} - self.models:
+            with contextlib.suppress(Exception):  # Only to label its parameters.
+                self._scope.model_state(model, self._scope.evaluate(model))
+        parameters: list[torch.Tensor] = []
+        for group in optimizer.param_groups:
+            live = {self._scope.labels.get(id(p)): p for p in group["params"]}
+            labels = [label for label, _ in saved.parameters[len(parameters) :][: len(live)]]
+            is_same = len(live) == len(group["params"]) and live.keys() == set(labels)
+            parameters += [live[label] for label in labels] if is_same else group["params"]
+        outline = entries.outline(parameters, self._scope)
         for place, ((label, shape), now) in enumerate(zip(saved.parameters, outline, strict=True)):
             if shape != now[1]:
                 raise SpecError(f"parameter {place} of `{name}` was {shape}, and is now {now[1]}")
@@ -227,6 +239,7 @@ class Plan:
                     f"`{name}` does not train `{'.'.join(label)}` as it did; make it again for "
                     "the model that is there now"
                 )
+        return parameters
 
 
 class Refused(SpecError):
@@ -275,14 +288,14 @@ def _clear_gradients(parameters: list[torch.Tensor], had_gradients: bool) -> Non
             parameter.grad = None
 
 
-def _set_optimizer(optimizer: Any, saved: SavedOptimizer) -> None:
+def _set_optimizer(optimizer: Any, parameters: list[torch.Tensor], saved: SavedOptimizer) -> None:
     for group, values in zip(optimizer.param_groups, saved.groups, strict=True):
-        parameters = group["params"]
+        own = {key: group[key] for key in ("params", "param_names") if key in group}
         group.clear()  # A later scheduler's `initial_lr` would override the next one's rate.
-        group.update(values, params=parameters)
+        group.update(values, **own)
     new: dict[Any, Any] = dict(saved.shared)
     keeps_tensors = functools.cache(lambda: _starts_from_zero(optimizer) and _graphs_exist())
-    for place, parameter in enumerate(state.parameters_of(optimizer)):
+    for place, parameter in enumerate(parameters):
         live: Mapping[Any, Any] = optimizer.state.get(parameter, {})
         if place in saved.state:
             new[parameter] = saved.state[place]
