@@ -5,38 +5,40 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import functools
 import inspect
+import itertools
 import re
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from types import CellType, FrameType, MethodType, ModuleType
 from typing import Any
 
-from nbdist.names import steps
+from nbdist.names import steps, users_code
+from nbdist.names.aliases import Aliases
 from nbdist.names.modules import ModuleSettings, is_setting
 from nbdist.names.observer import Observer
 from nbdist.names.resolving import (
-    UNKNOWN_ITEM,
     Found,
-    Resolver,
     attribute_of,
     home_of,
+    omegaconf_node,
     parameters_of,
     receiver_of,
-    results_of,
 )
-from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, UNKNOWN, Block, Program, Step
+from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Block, Program, Step
 from nbdist.values import kinds
-from nbdist.wire import as_imported, definitions, scopes
-from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD, contents
+from nbdist.wire import definitions, scopes
+from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 
 # Methods that may leave an object as it was. Those such as `append` always show.
 _MAY_RESET = re.compile(
     r"(reset|sort|seed|manual_seed|set_state|setstate|set_epoch|discard|add|update|reverse)"
-    r"|reset_parameters|load_state_dict|[a-z]\w*[^_]_"
+    r"|__init__|reset_parameters|reset_running_stats|load_state_dict|[a-z]\w*[^_]_"
 )
 _FILLS_ARGUMENT = {"zeros_", "ones_", "constant_"}
 _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything"}
+_NO_ARGUMENTS = ast.Call(ast.Name("_"), [], [])
 _STEPS = 3000  # Of the functions that the code calls, this many are read.
 _DEPTH = 4
 _WAITS = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # Such a body runs later, or never.
@@ -73,7 +75,7 @@ class Effects:
         _Reading(self, program, namespace, variables, 0).run(ran, surely=True)
 
 
-class _Reading(Resolver):
+class _Reading(Aliases):
     """Of one program. It is done after the fact, so a name has its latest value."""
 
     def __init__(
@@ -88,15 +90,14 @@ class _Reading(Resolver):
         self._effects = effects
         self._depth = depth
         self.cells: dict[str, CellType] = {}  # Of a closure.
-        self._looped: dict[str, Block] = {}  # Names whose aliases are for all rounds of a loop.
+        self.receiver: Found | None = None  # Of a method.
 
     def run(self, ran: Sequence[tuple[Step, tuple[Block, ...]]], *, surely: bool) -> None:
-        targets = (step.node for step, _ in ran if isinstance(step.node, ast.Name))
-        self._to_come.update(node.id for node in targets if isinstance(node.ctx, ast.Store))
+        self._begin(step for step, _ in ran)
         for step, doubts in ran:
-            self._leave_loops(step)
+            is_for_all = self._reach(step)
             entered = {self._truth(block.test) for block in doubts}
-            sure = surely and None not in entered
+            sure = surely and is_for_all and None not in entered
             match step.node:
                 case ast.Name(name, ast.Store()) if False in entered:
                     self._to_come[name] -= 1
@@ -105,25 +106,19 @@ class _Reading(Resolver):
                 case ast.Name(name, ast.Load()):
                     self._read(name)
                 case ast.Name(steps.STAR):
-                    for name in _exported(step.source.module):
+                    for name in users_code.exported(step.source.module):
                         self._assigned(self._prefix + name, sure)
                 case ast.Name(name) if isinstance(step.source, ast.AugAssign):
                     self._augment(name, step.source, sure)
                 case ast.Name(name):
-                    self._assign(name, step, doubts, sure)
+                    self._bind(name, step, doubts)
+                    self._assign(name, sure)
                 case ast.Attribute(owner, attribute):
                     self._write(self._resolve(owner), attribute, sure, is_attribute=True)
                 case ast.Subscript(owner, index):
                     self._write_item(self._resolve(owner), index, sure)
                 case ast.Call() as call if RESUMED not in doubts or self._is_lazy(call):
                     self._call(call, sure)
-
-    def _leave_loops(self, step: Step) -> None:
-        for name in [name for name, loop in self._looped.items() if loop not in step.blocks]:
-            del self._looped[name]
-            self.aliases[name] = self.aliases[name][-1:]
-            if self._is_global(name) and not self._to_come[name]:
-                del self.aliases[name]
 
     def _is_lazy(self, call: ast.Call) -> bool:
         return any(inspect.isgeneratorfunction(found.value) for found in self._resolve(call.func))
@@ -154,28 +149,12 @@ class _Reading(Resolver):
             elif isinstance(statement.op, ast.Mult):  # As in `total *= 0`.
                 self._write([found], ..., False, is_attribute=False)
 
-    def _assign(self, name: str, step: Step, doubts: tuple[Block, ...], sure: bool) -> None:
-        """Unless a loop calls the pool, all of its rounds are read as one."""
-        whole = UNKNOWN in doubts or name.startswith(".")
-        loops = [block for block in step.blocks if block.loop and (whole or block in doubts)]
-        if step.is_item:
-            found = self._items(step.source) if loops else []
-        else:
-            found = self._resolve(step.source)
-        self._to_come[name] -= 1
-        self.aliases[name] = found
+    def _assign(self, name: str, sure: bool) -> None:
         if self._is_global(name):
             self._assigned(self._prefix + name, sure)
         elif name in self.cells:
             self._observer.wrote(self.cells[name], "cell_contents", sure, inside=False)
             self._tell_if_not_sent(self.cells[name])
-        self._looped.pop(name, None)
-        if not found and not self._to_come[name]:
-            del self.aliases[name]
-            if loops and self._atom(step.node) is not GONE:  # Its last value is one of many.
-                found = self.aliases[name] = [UNKNOWN_ITEM, *self._look_up(name)]
-        if loops and found:
-            self._looped[name] = loops[-1]
 
     def _assigned(self, name: str, sure: bool) -> None:
         if ":" in name:
@@ -187,22 +166,30 @@ class _Reading(Resolver):
             if owner.value is self._namespace and type(key) is str and not owner.inside:
                 self._assigned(self._prefix + key, sure)
                 continue
-            if is_attribute and not owner.inside and _is_patch(owner.value, key):
+            if is_attribute and not owner.inside and users_code.is_patch(owner.value, key):
                 self._effects.notes.add(_PATCHED.format(name=f"{owner.value.__name__}.{key}"))
             if is_attribute and not owner.inside and (home := home_of(owner.value, key)):
                 self._assigned(home, sure)
                 continue
+            if not (owner.inside or owner.as_dict or key is ...):
+                setter, before = users_code.setter(owner.value, key, is_attribute=is_attribute)
+                if setter:
+                    self._follow(setter, [owner, *map(Found, before)], _NO_ARGUMENTS, sure)
             self._tell_if_not_sent(owner.value)
             if owner.home:
                 is_whole = self._observer.value(owner.home) is owner.value and not owner.inside
                 where = key if is_whole else ...
                 self._effects.modules.was_set(owner.home, where, by_module=bool(self._prefix))
-            self._observer.wrote(owner.value, key, sure and not owner.inside, inside=owner.inside)
+            if node := omegaconf_node(owner, key):
+                self._observer.wrote(node.value, ..., sure, inside=False)
+            else:
+                is_sure = sure and not owner.inside
+                self._observer.wrote(owner.value, key, is_sure, inside=owner.inside)
 
     def _tell_if_not_sent(self, written: Any) -> None:
         """No variable of a module leads to what its functions have cached or closed over."""
-        places = [f"what `{function}` has cached" for function in _caches_of(written)]
-        for module, variable in _closures_of(written):
+        places = [f"what `{function}` has cached" for function in users_code.caches_of(written)]
+        for module, variable in users_code.closures_of(written):
             if not self._prefix or is_setting(self._prefix + variable):
                 places.append(f"`{variable}` in a closure of `{module}`")
         self._effects.notes.update(_NOT_SENT.format(what=place) for place in places)
@@ -220,6 +207,11 @@ class _Reading(Resolver):
                 ast.Attribute(_, "run_line_magic"), [ast.Constant("run"), ast.Constant(str(line))]
             ):
                 return self._exec(steps.program_of_script(line), sure)
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), method)) if self.receiver:
+                own_class = self._exact(ast.Name("__class__"))
+                if function := users_code.inherited(self.receiver.value, own_class, method):
+                    return self._follow(function, [self.receiver], call, sure)
+                return self._method(self.receiver, method, call, sure)
         owners = self._resolve(call.func.value) if isinstance(call.func, ast.Attribute) else []
         name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
         for found in owners if name == "cache_clear" else ():
@@ -234,16 +226,18 @@ class _Reading(Resolver):
             callee = (
                 attribute_of(owner, name) if owner else next(iter(self._resolve(call.func)), None)
             )
-            receiver = owner and receiver_of(owner, name)
-            if callee and type(callee.value) is MethodType:
-                receiver, callee = Found(callee.value.__self__), Found(callee.value.__func__)
+            first = list(filter(None, [owner and receiver_of(owner, name)]))
+            if callee and type(bound := callee.value) is functools.partial and not bound.keywords:
+                first, callee = list(map(Found, bound.args)), Found(bound.func)
+            if callee and type(bound := callee.value) is MethodType:
+                first, callee = [Found(bound.__self__), *first], Found(bound.__func__)
             if owner and owner.as_dict:
                 self._method(owner, name, call, sure)
-            elif callee and not callee.inside and (function := _users_function(callee.value)):
+            elif callee and not callee.inside and (function := users_code.unwrapped(callee.value)):
                 runs = sure and not definitions.is_cached(callee.value)
-                self._follow(function, receiver, call, runs)
-            elif callee and not callee.inside and (function := _called(callee.value)):
-                self._follow(function, callee, call, sure)
+                self._follow(function, first, call, runs)
+            elif callee and not callee.inside and (function := users_code.called(callee.value)):
+                self._follow(function, [callee], call, sure)
             elif owner is None or isinstance(owner.value, ModuleType):
                 self._function(name, call, sure and callee is not None)
             else:
@@ -257,8 +251,8 @@ class _Reading(Resolver):
                 self._effects.seeding = f"{function}({seed} + rank)"
         elif name in ("Thread", "Timer"):
             for given in map(self._exact, [*call.args, *(k.value for k in call.keywords)]):
-                if _is_users(given):
-                    self._follow(given, None, ast.Call(call.func, [], []), sure=False)
+                if users_code.is_users(given):
+                    self._follow(given, [], _NO_ARGUMENTS, sure=False)
         elif name == "exec" and call.args and type(source := self._atom(call.args[0])) is str:
             homes = [self._exact(home) for home in call.args[1:]]
             in_globals = homes or not self._program.locals
@@ -279,7 +273,7 @@ class _Reading(Resolver):
         if is_dict and name == "pop":
             keys = self._atoms(call.args[0]) if call.args else []
             sure = sure and not keys[1:]
-        elif is_dict and name == "update":
+        elif is_dict and name == "update" and not isinstance(owner.value, Counter):
             keys = list(self._keywords(call))
             for argument in call.args:
                 keys += self._keys(argument)
@@ -309,92 +303,23 @@ class _Reading(Resolver):
             reading = _Reading(self._effects, program, self._namespace, {}, self._depth + 1)
             reading.run(steps.between(program, START, END), surely=sure)
 
-    def _keywords(self, call: ast.Call) -> dict[Any, Any]:
-        """GONE stands for keys and values that are not known."""
-        found: dict[Any, Any] = {}
-        for keyword in call.keywords:
-            keys = [keyword.arg] if keyword.arg else self._keys(keyword.value)
-            found |= dict.fromkeys(keys, self._exact(keyword.value) if keyword.arg else GONE)
-        return found
-
-    def _follow(self, function: Any, receiver: Found | None, call: ast.Call, sure: bool) -> None:
+    def _follow(self, function: Any, first: list[Found], call: ast.Call, sure: bool) -> None:
         code = function.__code__
         program = steps.program_of_function(code)
+        if program is None and first:  # As a dataclass's `__init__`, which has no source.
+            self._method(first[0], code.co_name, call, sure)
         if program is None or self._depth == _DEPTH or self._effects.budget <= 0:
             return
         sure = sure and not code.co_flags & _WAITS
         self._effects.budget -= len(program.steps)
         reading = _Reading(self._effects, program, function.__globals__, {}, self._depth + 1)
-        parameters = code.co_varnames[: code.co_argcount]
-        defaults = zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False)
-        for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
-            reading.aliases[name] = [found := self._with_home(value)]
+        reading.receiver = next(iter(first), None)
+        reading.aliases = self._arguments(function, first, call)
+        for found in itertools.chain(*reading.aliases.values()):
             if found.home:
                 self._effects.on_read(found.home, False)
         reading.cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, cell in reading.cells.items():
             with contextlib.suppress(ValueError):  # The cell is empty.
                 reading.aliases[name] = [Found(cell.cell_contents)]
-        arguments = [*([[receiver]] if receiver else ()), *map(self._resolve, call.args)]
-        if code.co_flags & inspect.CO_VARKEYWORDS:
-            named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            rest = code.co_varnames[len(named) + bool(code.co_flags & inspect.CO_VARARGS)]
-            others = {key: v for key, v in self._keywords(call).items() if key not in named}
-            reading.aliases[rest] = [Found(others)]
-        reading.aliases.update(zip(parameters, arguments, strict=False))
-        reading.aliases.update({k.arg: self._resolve(k.value) for k in call.keywords if k.arg})
         reading.run(steps.between(program, START, END), surely=sure)
-
-
-def _caches_of(value: Any) -> Iterable[str]:
-    names = (name for module in list(as_imported.modules.values()) for name in module.cached)
-    for name in names if type(value) not in ATOMS else ():
-        cached = scopes.look_up(name, {})
-        if definitions.is_cached(cached) and any(x is value for x in results_of(cached)):
-            yield f"{cached.__module__}.{cached.__qualname__}"
-
-
-def _closures_of(value: Any) -> Iterable[tuple[str, str]]:
-    """The modules and variables of the cells that are this value, or hold it."""
-    for name, module in list(as_imported.modules.items()) if type(value) not in ATOMS else ():
-        for variable, cell in module.cells:
-            if any(x is value for x in (cell, *contents(cell).values())):
-                yield name, variable
-
-
-def _exported(module: str) -> Iterable[str]:
-    variables = getattr(sys.modules.get(module), "__dict__", {})
-    return variables.get("__all__") or [name for name in variables if not name.startswith("_")]
-
-
-def _is_users(value: Any) -> bool:
-    if type(value) is not FunctionType:
-        return False
-    module = str(value.__globals__.get("__name__"))
-    return module == "__main__" or scopes.is_users_module(module)
-
-
-def _users_function(value: Any) -> Any:
-    """Also from under decorators such as `torch.no_grad()`. None if there is none."""
-    for _ in range(_DEPTH):
-        inner = inspect.getattr_static(value, "__wrapped__", None)
-        if inner is None:
-            break
-        value = inner
-    return value if _is_users(value) else None
-
-
-def _called(value: Any) -> Any:
-    """The user's method that calling this object runs, or None."""
-    method = "forward" if kinds.is_module(value) else "__call__"
-    return _users_function(inspect.getattr_static(type(value), method, None))
-
-
-def _is_patch(owner: Any, attribute: Any) -> bool:
-    if not isinstance(owner, (type, ModuleType)):
-        return False
-    home = owner.__module__ if isinstance(owner, type) else owner.__name__
-    if home in ("__main__", "sys", "builtins") or scopes.is_users_module(str(home)):
-        return False
-    value = vars(owner).get(attribute)
-    return scopes.is_users_class(value) if isinstance(value, type) else _is_users(value)

@@ -39,7 +39,7 @@ def analyse(source: str) -> Usage:
     for statement in tree.body:
         match statement:
             case ast.Expr(ast.Call(ast.Attribute(model, "load_state_dict"), [_], [])):
-                usage.loads.add(ast.unparse(model).removesuffix(".module"))
+                usage.loads.add(re.sub(r"(\.module|\._orig_mod)+$", "", ast.unparse(model)))
     usage.sure_writes = flow.assigned
     usage.reads |= flow.deferred - usage.writes
     usage.may_read |= flow.deferred & usage.writes

@@ -26,6 +26,7 @@ LOOPED = 64
 _SAME_MEMORY = {"data", "detach", "numpy"}
 _PARAMETERS = ("parameters", "named_parameters")
 _ITEMS = {"values", "items", "buffers", "modules", "children", *_PARAMETERS}
+_SAME_ITEMS = {"enumerate", "list", "tuple", "sorted", "reversed", "tqdm"}
 _LAYERS = ("Sequential", "ModuleList", "ModuleDict")
 
 
@@ -58,6 +59,7 @@ class Resolver:
         self._prefix = "" if namespace is observer.namespace else f"{namespace.get('__name__')}:"
         self.aliases: dict[str, list[Found]] = {}
         self._to_come: Counter[str] = Counter()  # Assignments in later steps.
+        self._resized: Counter[str] = Counter()  # The same for changes to which items it has.
 
     def _is_global(self, name: str) -> bool:
         return name not in self._program.locals and not name.startswith(".")
@@ -72,7 +74,17 @@ class Resolver:
                 return [one._replace(as_dict=True) for one in self._resolve(owner)]
             case ast.Attribute(owner, name):
                 return list(filter(None, (attribute_of(one, name) for one in self._resolve(owner))))
-            case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "get"), [key, *_]):
+            case ast.Call(ast.Name("getattr"), [owner, key, *_]):
+                pairs = itertools.product(self._resolve(owner), self._atoms(key))
+                return list(filter(None, itertools.starmap(attribute_of, pairs)))
+            case ast.IfExp(test, yes, no) if (truth := self._truth(test)) is not None:
+                return self._resolve(yes if truth else no)
+            case ast.IfExp(_, first, second) | ast.BoolOp(_, [first, second]):
+                either = (*self._resolve(first), *self._resolve(second))
+                return [one._replace(inside=True) for one in either]
+            case ast.Subscript(owner, key) | ast.Call(
+                ast.Attribute(owner, "get" | "setdefault"), [key, *_]
+            ):
                 owners, keys = self._resolve(owner), self._atoms(key)
                 keys = [GONE] if owners[1:] and keys[1:] else keys  # Each may have had its own.
                 return [_item(one, each) for one in owners for each in keys]
@@ -83,6 +95,16 @@ class Resolver:
             case ast.Call(function, [], []):
                 return self._result(self._exact(function))
         return []
+
+    def _value(self, node: ast.expr | None) -> list[Found]:
+        """The same, where no name can hold it. So it may be a new list or dict."""
+        match node:
+            case ast.List(parts) | ast.Tuple(parts):
+                return [Found(list(map(self._exact, parts)))]
+            case ast.Dict(keys, parts):
+                pairs = zip(map(self._atom, keys), map(self._exact, parts), strict=True)
+                return [Found(dict(pairs))]
+        return self._resolve(node)
 
     def _look_up(self, name: str) -> list[Found]:
         if name in self.aliases:
@@ -123,7 +145,7 @@ class Resolver:
         match node:
             case ast.Tuple(parts) | ast.List(parts):
                 return [found for part in parts for found in self._resolve(part) or [UNKNOWN_ITEM]]
-            case ast.Call(ast.Name("enumerate" | "list" | "tuple" | "sorted"), [items, *_]):
+            case ast.Call(ast.Name(name), [items, *_]) if name in _SAME_ITEMS:
                 return self._items(items)
             case ast.Call(ast.Name("range")) if len(numbers := self._range(node) or ()) <= LOOPED:
                 return list(map(Found, numbers))
@@ -146,13 +168,18 @@ class Resolver:
 
     def _members(self, node: ast.expr | None, containers: tuple[type, ...]) -> list[Found]:
         found = []
-        for one in self._resolve(node):
-            if not one.inside and type(one.value) in containers and len(one.value) <= LOOPED:
+        for one in self._value(node):
+            is_known = not one.inside and not self._is_resized(node)
+            if is_known and type(one.value) in containers and len(one.value) <= LOOPED:
                 values = one.value.values() if type(one.value) is dict else one.value
                 found += [one._replace(value=item) for item in values]
             else:
                 found.append(one._replace(inside=True))
         return found
+
+    def _is_resized(self, node: ast.expr | None) -> bool:
+        """Whether it may have had other items than it has now."""
+        return isinstance(node, ast.Name) and self._resized[node.id] > 0
 
     def _exact(self, node: ast.expr | None) -> Any:
         found = self._resolve(node)
@@ -172,7 +199,7 @@ class Resolver:
     def _keys(self, table: ast.expr | None) -> list[Any]:
         if isinstance(table, ast.Dict):
             return [atom for key in table.keys for atom in self._atoms(key)]
-        found = self._exact(table)
+        found = GONE if self._is_resized(table) else self._exact(table)
         if any(one.as_dict for one in self._resolve(table)):
             found = getattr(found, "__dict__", GONE)
         return list(found) if type(found) is dict and len(found) <= LOOPED else [GONE]
@@ -189,13 +216,23 @@ class Resolver:
                 return None if (truth := self._truth(operand)) is None else not truth
             case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant(name)]):
                 return bool(name == self._namespace.get("__name__"))
+            case ast.Compare(
+                ast.Name() as left, [ast.Is() | ast.IsNot() as how], [ast.Constant(None)]
+            ):
+                if (value := self._exact(left)) is not GONE:
+                    return (value is None) == isinstance(how, ast.Is)
+            case ast.Compare(
+                ast.Name() as left, [ast.Eq() | ast.NotEq() as how], [ast.Constant(other)]
+            ):
+                if (value := self._atom(left)) is not GONE:
+                    return bool(value == other) == isinstance(how, ast.Eq)
             case ast.Tuple(parts) | ast.List(parts) | ast.Dict(_, parts):
                 return bool(parts)
             case ast.Call(ast.Name("range")):
                 return None if (numbers := self._range(test)) is None else bool(numbers)
             case ast.Call(ast.Attribute(owner, "keys" | "values" | "items")):
                 return self._truth(owner)
-            case ast.Call(ast.Name("list" | "tuple" | "sorted"), [items]):
+            case ast.Call(ast.Name(name), [items, *_]) if name in _SAME_ITEMS:
                 return self._truth(items)
             case ast.Call() if self._parameters(test):
                 return True
@@ -241,10 +278,13 @@ def home_of(owner: Any, attribute: str) -> str:
     return ""
 
 
-def attribute_of(owner: Found, name: str) -> Found | None:
+def attribute_of(owner: Found, name: Any) -> Found | None:
+    """One that code computes is taken to be something within the owner."""
     value = owner.value
     if owner.inside or (kinds.is_tensor(value) and name in _SAME_MEMORY):
         return owner
+    if type(name) is not str:
+        return owner._replace(inside=True)
     found = inspect.getattr_static(value, name, GONE)
     if found is GONE and kinds.is_module(value):
         tables = (vars(value).get(table, {}) for table in MODULE_TABLES)
@@ -253,8 +293,22 @@ def attribute_of(owner: Found, name: str) -> Found | None:
         found = found.__func__
     elif type(found) is MemberDescriptorType and not isinstance(value, type):
         found = getattr(value, name, GONE)
+    elif found is GONE and isinstance(value, dict) and dict.__contains__(value, name):
+        return _item(owner, name)
+    elif found is GONE and (node := omegaconf_node(owner, name)):
+        return node
+    elif type(found) is property and scopes.is_users_class(type(value)):
+        return owner._replace(inside=True)
     home = home_of(value, name)
     return None if found is GONE else Found(found, home=home if ":" in home else owner.home)
+
+
+def omegaconf_node(owner: Found, key: Any) -> Found | None:
+    """OmegaConf keeps each value in an object of its own."""
+    if owner.inside or not kinds.is_a(owner.value, "omegaconf", "DictConfig"):
+        return None
+    content = vars(owner.value).get("_content")
+    return owner._replace(value=content[key]) if type(content) is dict and key in content else None
 
 
 def receiver_of(owner: Found, name: str) -> Found | None:
@@ -276,4 +330,4 @@ def _item(owner: Found, key: Any) -> Found:
         with contextlib.suppress(LookupError, TypeError):
             if base is not dict or dict.__contains__(owner.value, key):
                 return owner._replace(value=base.__getitem__(owner.value, key))
-    return owner._replace(inside=True)
+    return omegaconf_node(owner, key) or owner._replace(inside=True)

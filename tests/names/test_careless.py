@@ -235,9 +235,9 @@ def test_the_way_to_go_on_from_a_checkpoint_keeps_the_wrapper_and_ends_the_notes
     kernel.run("model = Net(); best = copy.deepcopy(model.state_dict())")
     kernel.run(f"{FRESH}ddp = DDP(model)\ntrain(ddp, *trainers(ddp))")
     kernel.run("model.load_state_dict(best);")
-    assert "load_state_dict in a %%prun cell" in kernel.run("%%prun\nddp;").text
+    assert "`model.load_state_dict(...)`" in kernel.run("%%prun\nddp;").text
     kernel.run(f"%%prun\n{target}.load_state_dict(None)", "RankError")
-    assert "load_state_dict in a %%prun cell" in kernel.run("%%prun\nddp;").text
+    assert "`model.load_state_dict(...)`" in kernel.run("%%prun\nddp;").text
     quietly(kernel, f"%%prun\n{target}.load_state_dict(best);")
     quietly(kernel, "%%prun\nassert total(ddp) == total(Net())")
 
@@ -248,3 +248,14 @@ def test_loading_weights_on_the_ranks_does_not_settle_a_freeze(kernel):
     kernel.run("model.up.bias.data += 1; model.requires_grad_(False);")
     kernel.run("%%prun\nmodel.load_state_dict(model.state_dict());")
     assert "--push model" in kernel.run("%%prun\nmodel;").text
+
+
+def test_the_line_that_loads_weights_goes_past_the_wrappers(kernel):
+    kernel.run("model = Net(); best = copy.deepcopy(model.state_dict())")
+    kernel.run(f"{FRESH}model = torch.compile(DDP(model), backend='eager')")
+    kernel.run("%%prun\nmodel.module.up.bias.data += 1")
+    kernel.run("model.up.bias.data += 2")
+    line = "model._orig_mod.module.load_state_dict"
+    assert f"`{line}(...)`" in kernel.run("%%prun\nmodel;").text
+    quietly(kernel, f"%%prun\n{line}(best);")
+    quietly(kernel, "%%prun\nassert total(model) == total(Net())")

@@ -3,7 +3,7 @@
 import pytest
 
 SETUP = """
-from types import SimpleNamespace
+import functools
 class Settings:
     def __init__(this): this.lr, this.wd, this.best = 1, 1, 1
     def update(this, **changes): this.__dict__.update(changes)
@@ -12,8 +12,24 @@ class Settings:
     def reset(this): this.lr = this.wd = 1
     @staticmethod
     def restore(other): other.lr = other.wd = 1
+class Child(Settings):
+    def reset(this): super().reset()
+    @property
+    def rates(this): return vars(this)
+    @rates.setter
+    def rates(this, value): this.lr = this.wd = value
+    def __setitem__(this, key, value): setattr(this, key, value)
+def reset_all(*settings):
+    for one in settings: one.reset()
+def put_in(key, table=None):
+    if table is None: table = cfg
+    table[key] = 1
+def put_for(mode):
+    if mode == "rate": key = "lr"
+    else: key = "best"
+    cfg[key] = 1
 def put(table, key): table[key] = 1
-args = Settings(); reset = args.reset
+args = Child(); reset = args.reset
 cfg = {"lr": 1, "wd": 1, "best": 1}; defaults = {"lr": 1, "wd": 1}; names = ["lr", "wd"]
 """
 
@@ -41,6 +57,15 @@ def halved(kernel):
         "args.reset()",
         "reset()",
         "Settings.reset(args)",
+        "args.rates = 1",
+        "args['lr'] = args['wd'] = 1",
+        "reset_all(args)",
+        "both = [args]; reset_all(*both)",
+        "for one in {'only': args}.values(): one.reset()",
+        "cfg['wd'] = 1; put_for('rate')",
+        "cfg['wd'] = 1; put_in('lr'); put_in('best', {})",
+        "put_cfg = functools.partial(put, cfg); put_cfg('lr'); put_cfg('wd')",
+        "if names[0] == 'lr': key = 'lr'\nelse: key = 'best'\ncfg[key] = cfg['wd'] = 1",
         "Settings().restore(args); args.restore(args)",
     ],
 )
@@ -59,11 +84,17 @@ def test_each_key_arrives_and_no_other(kernel, halved, edit):
         "for k in ['LR'.lower(), 'wd']: cfg[k] = 1",
         "for k in iter(names): put(cfg, k)",
         "for k, v in zip(names, [1, 1]): cfg[k] = v",
+        "for k in names:\n    cfg[k] = 1\n    break",
+        "for k in names: cfg[k] = 1\nnames.append('best')",
+        "cfg.update(defaults); defaults['best'] = 1",
+        "put_for('RATE'.lower())",
+        "put_in('best', dict())",
+        "put_in(**dict(key='lr'))",
     ],
 )
 def test_keys_that_cannot_be_worked_out_are_told(kernel, halved, edit):
     kernel.run(edit)
-    assert "--push cfg" in kernel.run("%%prun\ncfg;").text
+    assert "--push cfg" in kernel.run("%%prun\nassert cfg['best'] == .5").text
 
 
 def test_lists_under_a_loops_keys_are_cleared(kernel):
@@ -71,6 +102,34 @@ def test_lists_under_a_loops_keys_are_cleared(kernel):
     kernel.run("%%prun\nfor curve in curves.values(): curve.append(1)")
     kernel.run("for k in curves: curves[k].clear()")
     assert kernel.ranks("curves") == [{"loss": [], "score": []}] * 2
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "reset"),
+    [
+        ("Table(opt=Table(lr=1))", "conf.opt.lr = 2", "conf.opt.lr = 1"),
+        ("Holder()", "conf.table['lr'] = 2", "conf.table['lr'] = 1"),
+        ("Holder()", "conf.table['lr'] = 2", "getattr(conf, '_table')['lr'] = 1"),
+        ("Plain()", "conf.lr = 2", "conf.__init__()"),
+    ],
+)
+def test_a_write_by_a_way_that_code_computes_arrives_or_is_told(kernel, make, change, reset):
+    kernel.run(f"""
+import dataclasses
+class Table(dict):
+    __setattr__ = dict.__setitem__
+    def __getattr__(self, key): return self[key] if key in self else object.__getattribute__(self, key)
+class Holder:
+    def __init__(self): self._table = {{"lr": 1}}
+    table = property(lambda self: self._table)
+@dataclasses.dataclass
+class Plain:
+    lr: int = 1
+conf = {make}""")
+    kernel.run(f"%%prun --push conf\n{change}")
+    kernel.run(reset)
+    said = kernel.run(f"%%prun\nprint({change.partition(' = ')[0]} == 1)").text
+    assert "True" in said or "--push conf" in said
 
 
 def test_a_loop_that_calls_the_pool_writes_one_item_a_round(kernel):

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin
 from nbdist.engine.names.holding import used_by
+from nbdist.engine.training.state import unwrap
 from nbdist.values import kinds
 from nbdist.wire import fetching, scopes
 from nbdist.wire.codec import Namespace
@@ -18,7 +19,7 @@ from nbdist.wire.twins import reach
 _SEARCH = 200_000
 _KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
 _WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
-_LOAD = "both changed its weights. To load others in place, call load_state_dict in a %%prun cell."
+_LOAD = "both changed its weights. `{core}.load_state_dict(...)` in a %%prun cell loads in place."
 THE_JOBS = (
     "`{name}` is the job's, which assigned it, and not the notebook's newer one. "
     "--push {name} gives that to this cell and to the job"
@@ -127,7 +128,8 @@ class Disputes:
             held = set(self._copies.among(inside)) if self.twins or self.strays else ()
             for twin, why in self.twins.items():
                 if (twin in held or (inside.skipped and twin.name == name)) and twin not in loading:
-                    found.setdefault(twin.name, _say(why, twin.name, name))
+                    core = _core(twin.name, self._namespace.get(twin.name))
+                    found.setdefault(twin.name, _say(why, twin.name, name, core))
             for twin, source in self.strays.items():
                 if twin in held and source != name:
                     found.setdefault(source, _say(Why.STRAY, source, name))
@@ -142,11 +144,19 @@ class Disputes:
         return list(found.values())
 
 
-def _say(why: Why, name: str, holder: str) -> str:
+def _core(name: str, value: Any) -> str:
+    """The expression for a model without its wrappers, whose keys have no prefix."""
+    if not kinds.is_model(value):
+        return "model"
+    paths = (path for path, part in value.named_modules(prefix=name) if part is unwrap(value))
+    return next(paths, name)
+
+
+def _say(why: Why, name: str, holder: str, core: str = "") -> str:
     if ":" in name and why is not Why.OLD_COPY:  # A module's variable has no name to push.
         shown = scopes.shown(name)
         return f"kept the ranks' own `{shown}`: both sides changed it. Assign it in a %%prun cell"
-    text = why.value.format(name=scopes.shown(name), holder=scopes.shown(holder))
+    text = why.value.format(name=scopes.shown(name), holder=scopes.shown(holder), core=core)
     return (
         text
         if holder == name or why in (Why.OLD_COPY, Why.STRAY)

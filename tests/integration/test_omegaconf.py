@@ -1,0 +1,15 @@
+"""OmegaConf keeps each value in an object of its own, behind computed attributes."""
+
+import pytest
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.mark.parametrize("place", ["conf.lr", "conf.opt.lr", "conf['opt']['lr']"])
+def test_setting_a_value_back_arrives_and_leaves_the_ranks_others(kernel, place):
+    kernel.run("from omegaconf import OmegaConf")
+    kernel.run("conf = OmegaConf.create({'lr': 1, 'opt': {'lr': 1, 'wd': 1}})")
+    kernel.run(f"%%prun --push conf\n{place} = conf.opt.wd = 2")
+    kernel.run(f"{place} = 1")
+    assert not kernel.run("%%prun\nconf;").text.strip()
+    assert kernel.ranks(f"{place}, conf.opt.wd") == [(1, 2)] * 2
