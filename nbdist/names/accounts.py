@@ -81,6 +81,7 @@ class Account:
     # The rank says exactly what its values hold only now and then, since finding out takes time.
     held: dict[str, Link] = field(default_factory=dict)
     since: Link = field(default_factory=Link)  # What calls have reached since. Any may hold it.
+    reached: dict[Group, int] = field(default_factory=dict)  # When a call last reached those.
     pending: dict[int, Claim] = field(default_factory=dict)  # By stamp.
 
     @classmethod
@@ -157,6 +158,7 @@ class Account:
         claim = self.pending.pop(stamp, None)
         if not (claim and claim.is_look):  # None ahead of it is left.
             self.pending = {later: its for later, its in self.pending.items() if later > stamp}
+        doubtful = self._out_of_reach(claim.names, observer) if claim and report.holders else set()
         self._forget(report.dropped, stamp)
         self.changed |= report.changed
         self.outdated -= report.assigned
@@ -174,6 +176,7 @@ class Account:
         if report.holders and report.held is None:
             self.held = dict.fromkeys(report.holders, Link()) | self.held
             self.since |= link
+            self.reached.update(dict.fromkeys(link.groups - doubtful, stamp))
         elif report.held is not None:
             vague = self.since | link  # For a value that the rank could not look through.
             self.held = {
@@ -182,7 +185,21 @@ class Account:
                 else self.held.get(name, vague) | vague
                 for name, held in report.held.items()
             }
-            self.since = Link()
+            self.since, self.reached = Link(), {}
+
+    def may_hold(self, name: str) -> list[Group]:
+        """What is in a value that the rank assigned. Only later calls can have put more there."""
+        if name not in self.held:
+            return []
+        born = self.assigned.get(name, 0)
+        later = (group for group in self.since.groups if self.reached.get(group, born) >= born)
+        return [*self.held[name].groups, *later]
+
+    def _out_of_reach(self, names: frozenset[str], observer: Observer) -> set[Group]:
+        """What a call with these names is brought up to date on only to be safe."""
+        bindings = filter(None, map(observer.bindings.get, names))
+        own = (look.group for binding in bindings for look in binding.looks.values())
+        return set(self.since.groups).difference(own, *map(self.may_hold, names))
 
     def _exact(self, name: str, held: Inside, observer: Observer) -> Link:
         nodes = set(filter(None, map(observer.table.by_number.get, held.numbers)))

@@ -181,7 +181,7 @@ def _copies_in(ledger: Ledger, name: str, rank: int) -> list[Node]:
     look = look_for(ledger.observer.bindings.get(name), rank)
     groups = [look.group] if look and account.taken.get(name) == look.key else []
     if name in account.assigned:  # The rank may not have looked through it yet.
-        groups = list((account.held[name] | account.since).groups) if name in account.held else []
+        groups = account.may_hold(name)
     return [node for group in groups for node in group.nodes if node.get() is not None]
 
 

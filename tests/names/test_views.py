@@ -67,6 +67,8 @@ def test_a_view_inside_the_ranks_own_value_is_told(kernel, next_search):
     quietly(kernel, "%%prun\nloader = torch.utils.data.DataLoader(part)")
     quietly(kernel, "%%prun\nwhole.add_(1);")
     assert "`loader` shares memory with `whole`" in kernel.run("%%prun\nlist(loader);").text
+    quietly(kernel, "%%prun\nunrelated = [[]]")
+    quietly(kernel, "%%prun\nunrelated;")
 
 
 @pytest.mark.parametrize("parting", ["base = torch.ones(3)", "del base"])
