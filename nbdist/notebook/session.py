@@ -6,7 +6,7 @@ import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nbdist.errors import SpecError
+from nbdist.errors import SpecError, interruption
 from nbdist.pool.current import current_pool, set_current_pool
 
 if TYPE_CHECKING:
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from nbdist.pool.request import PoolRequest
 
 
-_KEPT = "Its snapshots are kept for the next %nbdist restart: {snapshots}"
+_KEPT = (
+    "Its snapshots are kept for the next %nbdist restart, but not for other devices: {snapshots}"
+)
 _GONE = "Its snapshots are gone: {snapshots}"
 
 
@@ -116,10 +118,13 @@ class Session:
         was_running, snapshots = current_pool() is not None, self._snapshots()
         try:
             why = self.last_pool._restart()
-        except BaseException:
+        except BaseException as error:
             text = _KEPT if self._snapshots() else _GONE * (self.last_pool.name is None)
             if snapshots and text and current_pool() is None:
                 print(f"nbdist: no pool now. {text.format(snapshots=snapshots)}", file=sys.stderr)
+            if isinstance(error, KeyboardInterrupt):
+                rest = ", and the old ranks go on" * (current_pool() is not None)
+                raise interruption(f"the restart was interrupted{rest}") from None
             raise
         is_lost = bool(why and snapshots and not self._snapshots())
         if why and (was_running or is_lost):

@@ -188,7 +188,10 @@ def _how(death: Died) -> str:
     name = next((known.name for known in signal.Signals if known == -code), "a signal")
     cause = _CAUSES.get(name, "something sent it this signal")
     if "gloo" in death.last_output and "op.preamble.length" in death.last_output:
-        cause = "the ranks passed tensors of different sizes to one collective"
+        cause = (
+            "the ranks passed tensors of different sizes to one collective, as when one rank "
+            "makes a call or takes a step that the others skip"
+        )
     return f"{name} ({-code}); {cause}"
 
 

@@ -77,8 +77,8 @@ class Record:
     @property
     def unfinished(self) -> list[str]:
         return [
-            f"the death came after the optimizer's step and before `{name}.step()`. Once it is "
-            "restored, run that on the ranks, and count the step as done"
+            f"`{name}` is one step behind its optimizer. If the death came between their steps, "
+            f"run `{name}.step()` once on the ranks, and count that step as done"
             for name in self.due
         ]
 

@@ -33,12 +33,15 @@ def test_a_ddp_run_goes_on_after_building_again(kernel, training, dead):
 @pytest.mark.parametrize("is_each_step", [True, False])
 def test_a_death_before_the_schedulers_step_is_told(kernel, training, is_each_step):
     training.build()
+    training.on_ranks(by_epoch := "by_epoch = torch.optim.lr_scheduler.StepLR(optimizer, 1)")
     training.train(3)
     step = "model(torch.ones(8, 8)).sum().backward(); optimizer.step()\n"
     epoch = "" if is_each_step else f"{step}{step}scheduler.step()\n"
     error = training.on_ranks(f"{epoch}{step}die(1)", "RankDiedError").traceback
     training.build()
-    assert ("`scheduler.step()`" in kernel.run(*lines_in(error)).stdout) == is_each_step
+    training.on_ranks(by_epoch)
+    said = kernel.run(*lines_in(error)).stdout
+    assert ("`scheduler.step()`" in said) == is_each_step and "by_epoch.step" not in said
 
 
 def test_a_second_death_does_not_cost_the_first_snapshot(kernel, training):

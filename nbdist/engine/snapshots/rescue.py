@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import xxhash
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import saving, shadows
@@ -67,7 +66,6 @@ class Survey:
                 self.capture.add_all(items)
                 self._numbers = shadows.numbers(scope)
                 stepping = (x for x in items if x.kind == Kind.SCHEDULER.value)
-                stepping = (x for x in stepping if not isinstance(x.value, ReduceLROnPlateau))
                 self._due = [x.name for x in stepping if counters.is_due(state.unwrap(x.value))]
         except Exception as error:  # It runs users' code, and must not cost the repair.
             self._problem = describe(error)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
-from nbdist.engine.adapters.patching import around
 from nbdist.engine.training.state import parameters_of, storages, unwrap
 
 _schedulers: weakref.WeakValueDictionary[int, LRScheduler] = weakref.WeakValueDictionary()
 _steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-# The two latest counts of its steps at which a scheduler has stepped.
-_scheduled: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def count_steps() -> None:
@@ -27,24 +25,7 @@ def count_steps() -> None:
         if not torch.compiler.is_compiling():
             set_steps(optimizer, steps(optimizer) + 1)
 
-    def follow(step: Any, scheduler: LRScheduler, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            optimizer = unwrap(getattr(scheduler, "optimizer", None))
-            if (now := _steps.get(optimizer, 0) if isinstance(optimizer, Optimizer) else 0) > 0:
-                _, last = _scheduled.get(optimizer, (0, 0))
-                _scheduled.update({optimizer: (last, now)} if now != last else {})
-        return step(scheduler, *args, **kwargs)
-
     register_optimizer_step_post_hook(count)
-    for kind in (LRScheduler, CosineAnnealingWarmRestarts):  # The others call the first one's.
-        around(kind, "step")(follow)
-
-
-def is_due(scheduler: Any) -> bool:
-    """Whether it follows each step of its optimizer, and has yet to follow the last."""
-    optimizer = unwrap(getattr(scheduler, "optimizer", None))
-    now = steps(optimizer) if isinstance(optimizer, Optimizer) else 0
-    return now > 1 and _scheduled.get(optimizer) == (now - 2, now - 1)
 
 
 def steps(optimizer: Optimizer) -> int:
@@ -53,6 +34,19 @@ def steps(optimizer: Optimizer) -> int:
 
 def set_steps(optimizer: Optimizer, count: int) -> None:
     _steps[optimizer] = count
+
+
+def is_due(scheduler: Any) -> bool:
+    """Whether it has followed each step of its optimizer but the last."""
+    with contextlib.suppress(Exception):  # Either may be of the user's own making.
+        optimizer = unwrap(scheduler.optimizer)
+        done = (
+            scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
+        ).last_epoch
+        own = next((entry.get("step", 0) for entry in optimizer.state.values()), 0)
+        is_behind = done > 0 and done + 1 == (int(own) or steps(optimizer))
+        return is_behind and not isinstance(scheduler, ReduceLROnPlateau)
+    return False
 
 
 def watch_schedulers() -> None:
