@@ -54,7 +54,8 @@ class Parting:
     """How a rank came to have no twin of an object, which the notebook may yet send again."""
 
     stamp: int
-    name: str = ""  # It assigned its own value to this name of the object, or else had changed it.
+    name: str = ""  # It assigned its own value to this name of the object.
+    had_changed: bool = False
 
 
 @dataclass
@@ -139,10 +140,11 @@ class Account:
                 self.assigned.pop(offer.name, None)
                 self.inert.pop(offer.name, None)
                 self.outdated.discard(offer.name)
-                known = self.parted.keys() & offer.numbers if self.parted else ()
-                self._reconcile(
-                    n for n in known if offer.forced or self.parted[n].name == offer.name
-                )
+                for number in self.parted.keys() & offer.numbers if self.parted else ():
+                    if offer.forced or self.parted[number].name == offer.name:
+                        old = self.parted.pop(number)
+                        if old.had_changed and not offer.forced:
+                            self.parted[number] = Parting(old.stamp, had_changed=True)
 
     def fetched(self, fetched: Fetched, group: Group) -> None:
         self.versions.update(fetched.parts.values())
@@ -166,8 +168,9 @@ class Account:
             self.assigned[name] = self.settled[name] = max(stamp, self.settled.get(name, 0))
             self.inert.pop(name, None)
             if look := (binding := observer.bindings.get(name)) and binding.looks.get(EVERY_RANK):
-                lacking = (number for number in look.own if number not in self.versions)
-                self.parted = dict.fromkeys(lacking, Parting(stamp, name)) | self.parted
+                for number in (number for number in look.own if number not in self.versions):
+                    old = self.parted.get(number, Parting(stamp))
+                    self.parted[number] = old if old.name else Parting(stamp, name, old.had_changed)
         if report.assigned or report.dropped:
             self._reconcile([n for n in self.parted if n not in observer.table.by_number])
         self.inert.update(report.inert)
@@ -215,5 +218,5 @@ class Account:
         for number in numbers:
             self.versions.pop(number, None)
             if number in self.changed:
-                self.parted[number] = Parting(stamp)
+                self.parted[number] = Parting(stamp, had_changed=True)
         self.changed -= numbers

@@ -161,18 +161,21 @@ def sent_afresh(ledger: Ledger, names: Collection[str], ranks: Iterable[int]) ->
         differing = {node for node in back if _would_differ(node, account.parted[node.number])}
         for name in names if differing else ():
             for node in differing.intersection(_copies_in(ledger, name, rank)):
-                other = account.parted[node.number].name
-                text = _EDITED_SINCE if other else _WORK_DROPPED
-                notes[name] = text.format(name=scopes.shown(name), other=scopes.shown(other))
+                parting = account.parted[node.number]
+                text = _EDITED_SINCE if _is_edited_since(node, parting) else _WORK_DROPPED
+                notes[name] = text.format(name=scopes.shown(name), other=scopes.shown(parting.name))
     return sorted(notes.values())
 
 
 def _would_differ(node: Node, parting: Parting) -> bool:
     """Whether it would have other contents in one kernel."""
-    if parting.name:
-        return node.version > parting.stamp
     replaced, surely = (node.written or {}).get(..., (0, False))
-    return not (surely and replaced > parting.stamp)
+    is_lost = parting.had_changed and not (surely and replaced > parting.stamp)
+    return is_lost or _is_edited_since(node, parting)
+
+
+def _is_edited_since(node: Node, parting: Parting) -> bool:
+    return bool(parting.name) and node.version > parting.stamp
 
 
 def _copies_in(ledger: Ledger, name: str, rank: int) -> list[Node]:

@@ -8,10 +8,10 @@ from tests.names import generated
 def test_generated_notebooks_read_as_one_kernel_would(kernel):
     tally = generated.Tally()
     generated.prepare(kernel)
-    for seed in (*range(25), 175, 310, 870, 1340, 1539, 1568, 1954, 10109):
+    for seed in (*range(25), 175, 310, 870, 1340, 1539, 1568, 1954, 10109, 100652, 101407, 101936):
         generated.compare(kernel, seed, tally)
     assert not tally.silently_wrong and not tally.needless_notes
-    assert tally.noted.total() <= 8  # The later seeds were chosen for being hard.
+    assert tally.noted.total() <= 11  # The later seeds were chosen for being hard.
 
 
 def test_a_thread_that_runs_between_two_pool_cells(kernel):

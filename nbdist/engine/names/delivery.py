@@ -252,7 +252,7 @@ class Delivery:
         notes += left_behind(taken, self._namespace, self._values, self._request.remade)
         for earlier in mapping.open_maps():
             names.keep_for(earlier, taken, [merge.twin for merge in self._merges])
-        displaced = self._unmerged | {o.name for o in self._taken if o.was_edited} & taken
+        displaced = self._unmerged | {o.name for o in self._taken if self._displaces(o)} & taken
         staying = self._adoptions.staying() | {id(item.value) for item in self._new}
         names.disputes.outdate(displaced | {twin.name for twin in self._adopted.values()}, staying)
         added = self._add_twins()
@@ -287,6 +287,12 @@ class Delivery:
             dropped=self._copies.take_dropped() | (sent - self._twins.keys()),
             restored=frozenset({n for twin in restored for n in twin.numbers()} | self._replaced),
         )
+
+    def _displaces(self, offer: Offer) -> bool:
+        """Whether the notebook's edit would, in one kernel, have gone to the rank's own value."""
+        origin = self._origin(offer.name)
+        is_refilled = origin.own and offer.bound <= origin.stamp < offer.replaced
+        return offer.was_edited or (is_refilled and not offer.forced)
 
     def _strays(self) -> Iterator[tuple[Twin, str]]:
         """In one kernel, these changes would have gone to what the rank has since assigned."""
