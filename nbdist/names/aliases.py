@@ -24,9 +24,10 @@ class _Scoped(NamedTuple):
 
 class Aliases(Resolver):
     _scoped: dict[str, _Scoped]
+    _decided: dict[Block, bool | None]
 
     def _begin(self, steps: Iterable[Step]) -> None:
-        self._scoped = {}
+        self._scoped, self._decided = {}, {}
         for step in steps:
             if isinstance(step.node, ast.Name) and isinstance(step.node.ctx, ast.Store):
                 self._to_come[step.node.id] += 1
@@ -44,6 +45,15 @@ class Aliases(Resolver):
         loops = [scoped.block for scoped in self._scoped.values() if scoped.is_repeated]
         return not any(map(self._may_be_left, loops))
 
+    def _was_entered(self, block: Block, doubts: tuple[Block, ...]) -> bool | None:
+        """Decided at its first step, since it may assign what it tests. None if it is not known."""
+        if block not in self._decided:
+            is_repeated = any(other.loop for other in doubts[: doubts.index(block)])
+            parts = ast.walk(block.test) if block.test and is_repeated else ()
+            varies = any(self._to_come[part.id] for part in parts if isinstance(part, ast.Name))
+            self._decided[block] = None if varies else self._truth(block.test)
+        return self._decided[block]
+
     def _may_be_left(self, loop: Block) -> bool:
         return any(at in loop and left in (loop, None) for at, left in self._program.exits)
 
@@ -51,7 +61,7 @@ class Aliases(Resolver):
         """Unless a loop calls the pool, all of its rounds are read as one."""
         whole = UNKNOWN in doubts or name.startswith(".")
         loops = [block for block in step.blocks if block.loop and (whole or block in doubts)]
-        unsure = [b for b in step.blocks if b in doubts and self._truth(b.test) is None]
+        unsure = [b for b in step.blocks if b in doubts and self._was_entered(b, doubts) is None]
         if step.is_item:
             found = self._items(step.source) if loops else []
         else:

@@ -96,7 +96,7 @@ class _Reading(Aliases):
         self._begin(step for step, _ in ran)
         for step, doubts in ran:
             is_for_all = self._reach(step)
-            entered = {self._truth(block.test) for block in doubts}
+            entered = {self._was_entered(block, doubts) for block in doubts}
             sure = surely and is_for_all and None not in entered
             match step.node:
                 case ast.Name(name, ast.Store()) if False in entered:

@@ -191,10 +191,8 @@ class Resolver:
 
     def _atoms(self, node: ast.expr | None) -> list[Any]:
         """Each value that it had, as in a loop. GONE stands for any that are not known."""
-        found = self._resolve(node)
-        return [f.value if type(f.value) in ATOMS and not f.inside else GONE for f in found] or [
-            GONE
-        ]
+        found = self._resolve(node) or [UNKNOWN_ITEM]
+        return [one.value if type(one.value) in ATOMS and not one.inside else GONE for one in found]
 
     def _keys(self, table: ast.expr | None) -> list[Any]:
         if isinstance(table, ast.Dict):
