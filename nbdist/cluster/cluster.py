@@ -254,7 +254,8 @@ class Cluster(Roster):
             cause = (
                 "the controller died" if not self.controller or not self.controller.alive else ""
             )
-            self.fail(cause or f"the ranks on {host.name} are gone: {host.lost}")
+            what = "the ranks on {} are gone" if self.members else "cannot start ranks on {}"
+            self.fail(cause or f"{what.format(host.name)}: {host.lost}")
             return
         for member in living:
             self._on_rank_event(member, m.Died(None, f"{host.name} is lost, as {host.lost}"))

@@ -11,9 +11,10 @@ from nbdist.cluster.roster import Roster
 from nbdist.errors import NbdistError
 from nbdist.pool import startup
 from nbdist.wire.catalog import Bequeath, Catalog, Inherit, OpenPart
+from nbdist.wire.launch import END_SECONDS
 from nbdist.wire.parcel import Segment
 
-_ANSWER_SECONDS = 10
+_ANSWER_SECONDS = END_SECONDS + 5  # The keeper may be waiting for its ranks to end.
 _USUAL_FILES = 1024
 
 

@@ -105,8 +105,8 @@ for step in range(10**9):
 
 def test_the_stop_button_in_a_warm_restart_costs_no_snapshot_and_leaves_no_process(kernel):
     slow = """%%prun
-import atexit, pathlib, time
-atexit.register(lambda: (pathlib.Path(ending).touch(), time.sleep(1)))
+import atexit, pathlib, signal
+atexit.register(lambda: (pathlib.Path(ending).touch(), signal.pause()))
 model = torch.nn.Linear(1, 1)"""
     kernel.run(f"ending = {str(ending := kernel.folder / 'ending')!r}")
     kernel.run(slow)
