@@ -26,7 +26,7 @@ class Usage:
     homes: set[str] = field(default_factory=set)  # As `Encoder.homes`.
     holders: set[str] = field(default_factory=set)  # As `x` in `x.add(f)`, `x.y = f` or `x[0] = f`.
     stored_into: set[str] = field(default_factory=set)  # Those of the last two kinds.
-    loads: set[str] = field(default_factory=set)  # As `x` in a line `x.load_state_dict(state)`.
+    loads: set[str] = field(default_factory=set)  # As `x` if it starts `x.load_state_dict(s)`.
     is_cell: bool = False
     on_any_rank: bool = False  # As a map's items run.
 
@@ -38,12 +38,20 @@ def analyse(source: str) -> Usage:
     usage = flow.usage
     for statement in tree.body:
         match statement:
-            case ast.Expr(ast.Call(ast.Attribute(model, "load_state_dict"), [_], [])):
+            case ast.Expr(ast.Call(ast.Attribute(model, "load_state_dict"), [state], [])) if (
+                _names_in(model).isdisjoint(_names_in(state))
+            ):
                 usage.loads.add(re.sub(r"(\.module|\._orig_mod)+$", "", ast.unparse(model)))
+            case _:  # It may use the weights before they are loaded.
+                break
     usage.sure_writes = flow.assigned
     usage.reads |= flow.deferred - usage.writes
     usage.may_read |= flow.deferred & usage.writes
     return usage
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
 class _Flow(ast.NodeVisitor):

@@ -217,12 +217,13 @@ class Resolver:
             case ast.Compare(
                 ast.Name() as left, [ast.Is() | ast.IsNot() as how], [ast.Constant(None)]
             ):
-                if (value := self._exact(left)) is not GONE:
+                if left.id in self.aliases and (value := self._exact(left)) is not GONE:
                     return (value is None) == isinstance(how, ast.Is)
             case ast.Compare(
                 ast.Name() as left, [ast.Eq() | ast.NotEq() as how], [ast.Constant(other)]
             ):
-                if (value := self._atom(left)) is not GONE:
+                # A later call may have assigned a global, so its value now decides nothing.
+                if left.id in self.aliases and (value := self._atom(left)) is not GONE:
                     return bool(value == other) == isinstance(how, ast.Eq)
             case ast.Tuple(parts) | ast.List(parts) | ast.Dict(_, parts):
                 return bool(parts)

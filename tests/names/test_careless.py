@@ -236,6 +236,10 @@ def test_the_way_to_go_on_from_a_checkpoint_keeps_the_wrapper_and_ends_the_notes
     kernel.run(f"{FRESH}ddp = DDP(model)\ntrain(ddp, *trainers(ddp))")
     kernel.run("model.load_state_dict(best);")
     assert "`model.load_state_dict(...)`" in kernel.run("%%prun\nddp;").text
+    for unsettling in (f"{target}.load_state_dict({target}.state_dict());", "total(ddp);"):
+        assert "--push model" in kernel.run(f"%%prun\n{unsettling}").text
+    late = f"%%prun\ntotal(ddp)\n{target}.load_state_dict(best);"
+    assert "--push model" in kernel.run(late).text
     kernel.run(f"%%prun\n{target}.load_state_dict(None)", "RankError")
     assert "`model.load_state_dict(...)`" in kernel.run("%%prun\nddp;").text
     quietly(kernel, f"%%prun\n{target}.load_state_dict(best);")
@@ -246,7 +250,7 @@ def test_loading_weights_on_the_ranks_does_not_settle_a_freeze(kernel):
     kernel.run("model = Net()")
     kernel.run(f"{FRESH}{TRAIN}")
     kernel.run("model.up.bias.data += 1; model.requires_grad_(False);")
-    kernel.run("%%prun\nmodel.load_state_dict(model.state_dict());")
+    kernel.run("%%prun\nmodel.load_state_dict(Net().state_dict());")
     assert "--push model" in kernel.run("%%prun\nmodel;").text
 
 

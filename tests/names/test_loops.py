@@ -99,6 +99,12 @@ def test_keys_that_cannot_be_worked_out_are_told(kernel, halved, edit):
     assert "--push cfg" in kernel.run("%%prun\nassert cfg['best'] == .5").text
 
 
+def test_a_test_on_a_name_that_a_later_call_assigns_is_told(kernel, halved):
+    kernel.run("mode = 'warm'\ndef go_on():\n    global mode; mode = 'train'")
+    kernel.run("if mode == 'warm': cfg['lr'] = 1\ngo_on()")
+    assert "--push cfg" in kernel.run("%%prun\ncfg;").text
+
+
 def test_lists_under_a_loops_keys_are_cleared(kernel):
     kernel.run("curves = {'loss': [], 'score': []}")
     kernel.run("%%prun\nfor curve in curves.values(): curve.append(1)")

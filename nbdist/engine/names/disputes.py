@@ -19,7 +19,7 @@ from nbdist.wire.twins import reach
 _SEARCH = 200_000
 _KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
 _WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
-_LOAD = "both changed its weights. `{core}.load_state_dict(...)` in a %%prun cell loads in place."
+_LOAD = "both changed its weights. Start a %%prun cell with `{core}.load_state_dict(...)`."
 THE_JOBS = (
     "`{name}` is the job's, which assigned it, and not the notebook's newer one. "
     "--push {name} gives that to this cell and to the job"
