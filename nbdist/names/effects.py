@@ -33,8 +33,12 @@ from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 
 # Methods that may leave an object as it was. Those such as `append` always show.
 _MAY_RESET = re.compile(
-    r"(reset|sort|seed|manual_seed|set_state|setstate|set_epoch|discard|add|update|reverse)"
-    r"|__init__|reset_parameters|reset_running_stats|load_state_dict|[a-z]\w*[^_]_"
+    r"reset(?!_index)\w*|sort|seed|manual_seed|set_?state|set_epoch|discard|add|update|reverse"
+    r"|put|merge_with|__init__|__setitem__|load_state_dict|[a-z]\w*[^_]_"
+)
+# The same for a library's functions, and their first argument.
+_MAY_RESET_ARGUMENT = re.compile(
+    r"(reset|clear|update|put)\w*|setitem|copyto|fill_diagonal|[a-z]\w*[^_]_"
 )
 _FILLS_ARGUMENT = {"zeros_", "ones_", "constant_"}
 _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything"}
@@ -51,6 +55,10 @@ _NOT_SENT = (
 )
 
 
+def _is_in_place(call: ast.Call) -> bool:
+    return any(k.arg == "inplace" and ast.unparse(k.value) != "False" for k in call.keywords)
+
+
 class Effects:
     def __init__(
         self, observer: Observer, modules: ModuleSettings, on_read: Callable[[str, bool], None]
@@ -62,6 +70,7 @@ class Effects:
         self.seeding = ""  # The line that would seed the ranks as the notebook seeded itself.
         self.notes: set[str] = set()  # On writes that cannot be sent.
         self.budget = 0
+        self.assigned_by_functions: set[str] = set()  # The notebook's, with `global`.
 
     def apply(
         self,
@@ -70,6 +79,7 @@ class Effects:
         frame: FrameType | None = None,
     ) -> None:
         self.budget = _STEPS
+        self.assigned_by_functions |= program.declared_global
         variables = frame.f_locals if frame and program.locals and ran else {}
         namespace = frame.f_globals if frame else self.observer.namespace
         _Reading(self, program, namespace, variables, 0).run(ran, surely=True)
@@ -88,9 +98,10 @@ class _Reading(Aliases):
     ) -> None:
         super().__init__(effects.observer, program, namespace, variables)
         self._effects = effects
+        self._volatile = effects.assigned_by_functions
         self._depth = depth
         self.cells: dict[str, CellType] = {}  # Of a closure.
-        self.receiver: Found | None = None  # Of a method.
+        self.receivers: list[Found] = []  # Of a method. In a loop there are several.
 
     def run(self, ran: Sequence[tuple[Step, tuple[Block, ...]]], *, surely: bool) -> None:
         self._begin(step for step, _ in ran)
@@ -207,11 +218,8 @@ class _Reading(Aliases):
                 ast.Attribute(_, "run_line_magic"), [ast.Constant("run"), ast.Constant(str(line))]
             ):
                 return self._exec(steps.program_of_script(line), sure)
-            case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), method)) if self.receiver:
-                own_class = self._exact(ast.Name("__class__"))
-                if function := users_code.inherited(self.receiver.value, own_class, method):
-                    return self._follow(function, [self.receiver], call, sure)
-                return self._method(self.receiver, method, call, sure)
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), method)):
+                return self._super(method, call, sure)
         owners = self._resolve(call.func.value) if isinstance(call.func, ast.Attribute) else []
         name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
         for found in owners if name == "cache_clear" else ():
@@ -238,10 +246,21 @@ class _Reading(Aliases):
                 self._follow(function, first, call, runs)
             elif callee and not callee.inside and (function := users_code.called(callee.value)):
                 self._follow(function, [callee], call, sure)
-            elif owner is None or isinstance(owner.value, ModuleType):
+            elif owner is None or (isinstance(owner.value, (ModuleType, type)) and not first):
                 self._function(name, call, sure and callee is not None)
             else:
                 self._method(owner, name, call, sure)
+        for keyword in call.keywords:
+            if keyword.arg == "out":
+                self._write(self._resolve(keyword.value), ..., False, is_attribute=False)
+
+    def _super(self, method: str, call: ast.Call, sure: bool) -> None:
+        own_class = self._exact(ast.Name("__class__"))
+        for receiver in self.receivers:
+            if function := users_code.inherited(receiver.value, own_class, method):
+                self._follow(function, [receiver], call, sure)
+            else:
+                self._method(receiver, method, call, sure)
 
     def _function(self, name: str, call: ast.Call, sure: bool) -> None:
         if name in _SEEDS and sure:
@@ -266,6 +285,9 @@ class _Reading(Aliases):
         elif name == "setattr" and call.args[1:]:
             owners, keys = self._resolve(call.args[0]), self._atoms(call.args[1])
             self._write_keys(owners, keys, sure, is_attribute=True)
+        elif call.args and _MAY_RESET_ARGUMENT.fullmatch(name):
+            for owner in self._resolve(call.args[0]):
+                self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
 
     def _method(self, owner: Found, name: str, call: ast.Call, sure: bool) -> None:
         keys: list[Any] = []
@@ -284,7 +306,7 @@ class _Reading(Aliases):
         elif name == "requires_grad_":
             tensors = [owner] if owner.inside else parameters_of(owner.value) or [owner]
             self._write(tensors, REQUIRES_GRAD, sure, is_attribute=True)
-        elif _MAY_RESET.fullmatch(name):
+        elif _MAY_RESET.fullmatch(name) or _is_in_place(call):
             self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
         self._write_keys([owner], keys, sure)
 
@@ -313,8 +335,8 @@ class _Reading(Aliases):
         sure = sure and not code.co_flags & _WAITS
         self._effects.budget -= len(program.steps)
         reading = _Reading(self._effects, program, function.__globals__, {}, self._depth + 1)
-        reading.receiver = next(iter(first), None)
         reading.aliases = self._arguments(function, first, call)
+        reading.receivers = reading.aliases.get(code.co_varnames[0], []) if code.co_argcount else []
         for found in itertools.chain(*reading.aliases.values()):
             if found.home:
                 self._effects.on_read(found.home, False)

@@ -59,6 +59,7 @@ class Resolver:
         self._prefix = "" if namespace is observer.namespace else f"{namespace.get('__name__')}:"
         self.aliases: dict[str, list[Found]] = {}
         self._to_come: Counter[str] = Counter()  # Assignments in later steps.
+        self._volatile: set[str] = set()  # Globals that any later call may have assigned.
         self._resized: Counter[str] = Counter()  # The same for changes to which items it has.
 
     def _is_global(self, name: str) -> bool:
@@ -235,6 +236,8 @@ class Resolver:
                 return self._truth(items)
             case ast.Call() if self._parameters(test):
                 return True
+            case ast.Name(name) if name in self._volatile and self._is_global(name):
+                return None
             case ast.Name() | ast.Constant() if (value := self._atom(test)) is not GONE:
                 return bool(value)
             case _ if type(value := self._exact(test)) in (list, tuple, dict) and value:

@@ -64,6 +64,7 @@ class Program:
     )  # With the loop it leaves.
     locals: frozenset[str] = frozenset()
     attributes: set[str] = field(default_factory=set)  # Those that it reads, of whatever object.
+    declared_global: set[str] = field(default_factory=set)  # By the functions that it defines.
     timed: Program | None = None  # What the cell gives to %time or %%time.
 
 
@@ -225,6 +226,8 @@ class _Flattener:
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
                 self.visit_all(list(_evaluated_at_once(node)))
                 self._add(ast.Name(name, ast.Store()), node)
+                declarations = (part for part in ast.walk(node) if isinstance(part, ast.Global))
+                self._program.declared_global.update(*(part.names for part in declarations))
             case ast.Attribute(owner, attribute):
                 self._program.attributes.add(attribute)
                 self._visit(owner)
@@ -249,6 +252,10 @@ class _Flattener:
                 code = " ".join(str(getattr(text, "value", "")) for text in texts)
                 for name in re.findall(r"(?<![.\w])[^\W\d]\w*", code):
                     self._add(ast.Name(name, ast.Load()), node)
+            case ast.Call(ast.Name("map"), [function, items]):
+                return self._comprehension(_as_comprehension(node, function, items))
+            case ast.Call(ast.Lambda(ast.arguments([], [], None, [], _, None), body), [], []):
+                return self._visit(body)
             case ast.Call(ast.Attribute(_, "push")):
                 pass  # Who pushes a value means the notebook's.
             case ast.Call(ast.Attribute(_, method)) if method in (*REPLACES_ALL, "reset"):
@@ -307,6 +314,17 @@ class _Flattener:
                 self.visit_all([] if one is first else [one.iter])
                 self._add(one.target, one.target, one.iter, is_item=True)
             self.visit_all([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt])
+
+
+def _as_comprehension(call: ast.Call, function: ast.expr, items: ast.expr) -> ast.expr:
+    """What `map` does, under a condition that is not known, since it is lazy."""
+    match function:
+        case ast.Lambda(ast.arguments([], [ast.arg(name)]), body):
+            pass
+        case _:
+            name, body = ".item", ast.Call(function, [ast.Name(".item", ast.Load())], [])
+    loop = ast.comprehension(ast.Name(name, ast.Store()), items, [ast.Constant(None)], 0)
+    return ast.fix_missing_locations(ast.copy_location(ast.GeneratorExp(body, [loop]), call))
 
 
 def _loop(target: ast.expr, items: ast.expr, end: Point) -> Block:

@@ -13,3 +13,14 @@ def test_setting_a_value_back_arrives_and_leaves_the_ranks_others(kernel, place)
     kernel.run(f"{place} = 1")
     assert not kernel.run("%%prun\nconf;").text.strip()
     assert kernel.ranks(f"{place}, conf.opt.wd") == [(1, 2)] * 2
+
+
+@pytest.mark.parametrize(
+    "reset", ["OmegaConf.update(conf, 'opt.lr', 1)", "conf.merge_with({'opt': {'lr': 1}})"]
+)
+def test_setting_a_value_back_through_the_library_is_told(kernel, reset):
+    kernel.run("from omegaconf import OmegaConf\nconf = OmegaConf.create({'opt': {'lr': 1}})")
+    kernel.run("%%prun --push conf\nconf.opt.lr = 2")
+    kernel.run(reset)
+    said = kernel.run("%%prun\nprint(conf.opt.lr == 1)").text
+    assert "True" in said or "--push conf" in said

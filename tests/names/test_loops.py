@@ -58,6 +58,7 @@ def halved(kernel):
         "args.reset()",
         "reset()",
         "Settings.reset(args)",
+        "Child.reset(args)",
         "args.rates = 1",
         "args['lr'] = args['wd'] = 1",
         "reset_all(args)",
@@ -144,3 +145,39 @@ def test_a_loop_that_calls_the_pool_writes_one_item_a_round(kernel):
     kernel.run("first, second = [], []\ndef grow(_): first.append(1), second.append(1)")
     kernel.run("pool.run(grow)\nfor log in (first, second):\n    log.clear(); pool.run(grow)")
     assert kernel.ranks("len(first), len(second)") == [(2, 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "reset", "check"),
+    [
+        ("numpy.zeros(3)", "kept += 1", "numpy.copyto(kept, 0)", "not kept.any()"),
+        ("numpy.zeros(3)", "kept += 1", "numpy.multiply(kept, 0, out=kept)", "not kept.any()"),
+        ("numpy.zeros((2, 2))", "kept[0, 0] = 1", "numpy.fill_diagonal(kept, 0)", "not kept.any()"),
+        ("{'lr': 1}", "kept['lr'] = 2", "operator.setitem(kept, 'lr', 1)", "kept['lr'] == 1"),
+        ("{'lr': 1}", "kept['lr'] = 2", "dict.update(kept, lr=1)", "kept['lr'] == 1"),
+        ("{'lr': 1}", "kept['lr'] = 2", "kept.__setitem__('lr', 1)", "kept['lr'] == 1"),
+        ("[]", "kept.append(1)", "list.clear(kept)", "kept == []"),
+        ("[]", "kept.append(1)", "(lambda: kept.clear())()", "kept == []"),
+        ("[]", "kept.append(1)", "list(map(list.clear, [kept]))", "kept == []"),
+        ("[]", "kept.append(1)", "list(map(lambda log: log.clear(), [kept]))", "kept == []"),
+        ("Child()", "kept.lr = 2", "list(map(Child.reset, [kept]))", "kept.lr == 1"),
+        ("[]", "kept.append(1)", "if is_first: kept.clear()\nadvance()", "kept == []"),
+    ],
+)
+def test_a_write_by_way_of_other_code_arrives_or_is_told(kernel, make, change, reset, check):
+    kernel.run(f"{SETUP}\nimport numpy, operator\nkept = {make}; is_first = True")
+    kernel.run("def advance():\n    global is_first; is_first = False")
+    kernel.run(f"%%prun --push kept\n{change}")
+    kernel.run(reset)
+    said = kernel.run(f"%%prun\nprint({check})").text
+    assert "True" in said or "--push kept" in said
+
+
+@pytest.mark.parametrize(
+    "read", ["set(kept)", "sorted(kept)", "list(map(str, kept))", "kept.setdefault('lr', 1)"]
+)
+def test_a_library_that_only_reads_raises_no_doubt(kernel, read):
+    kernel.run("kept = {'lr': 1}")
+    kernel.run("%%prun --push kept\nkept['lr'] = 2")
+    assert "%nbdist fetch kept" in kernel.run(read).stderr
+    assert not kernel.run("%%prun\nassert kept['lr'] == 2").text.strip()

@@ -153,6 +153,8 @@ def _core(name: str, value: Any) -> str:
 
 
 def _say(why: Why, name: str, holder: str, core: str = "") -> str:
+    if why is Why.OLD_COPY and holder == name and ":" not in name:
+        why = Why.REPLACED
     if ":" in name and why is not Why.OLD_COPY:  # A module's variable has no name to push.
         shown = scopes.shown(name)
         return f"kept the ranks' own `{shown}`: both sides changed it. Assign it in a %%prun cell"
