@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from nbdist.names.observer import EVERY_RANK, Group, Look, Observer
+from nbdist.names.observer import EVERY_RANK, Group, Look, Node, Observer
 from nbdist.wire import messages as m
 from nbdist.wire.offers import Fetched, Inside, Introduction, NamesReport, Offer
 from nbdist.wire.parcel import Package
@@ -146,7 +146,9 @@ class Account:
                         if old.had_changed and not offer.forced:
                             self.parted[number] = Parting(old.stamp, had_changed=True)
 
-    def fetched(self, fetched: Fetched, group: Group) -> None:
+    def fetched(self, fetched: Fetched, group: Group, undone: Iterable[Node]) -> None:
+        """The last edits of the `undone` objects are never to be sent."""
+        self.versions.update({n.number: n.version for n in undone if n.number in self.versions})
         self.versions.update(fetched.parts.values())
         self.changed -= {number for number, _ in fetched.parts.values()}
         self._reconcile(number for number, _ in fetched.parts.values())

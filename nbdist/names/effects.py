@@ -10,11 +10,11 @@ import inspect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import CellType, FrameType, MethodType, ModuleType
 from typing import Any
 
-from nbdist.names import steps, users_code
+from nbdist.names import paths, steps, users_code
 from nbdist.names.aliases import Aliases
 from nbdist.names.modules import ModuleSettings, is_setting
 from nbdist.names.observer import Observer
@@ -26,7 +26,7 @@ from nbdist.names.resolving import (
     parameters_of,
     receiver_of,
 )
-from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Block, Program, Step
+from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Program
 from nbdist.values import kinds
 from nbdist.wire import definitions, scopes
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
@@ -50,6 +50,7 @@ _PATCHED = (
     "the notebook replaced `{name}`, but the ranks have the library's own. "
     "Replace it in a %%prun cell too"
 )
+_GRADIENTS = "the ranks' gradients are their own, so put the notebook's `{call}` in a %%prun cell"
 _NOT_SENT = (
     "the notebook changed {what}, but the ranks have their own. Change it in a %%prun cell too"
 )
@@ -75,7 +76,7 @@ class Effects:
     def apply(
         self,
         program: Program,
-        ran: Sequence[tuple[Step, tuple[Block, ...]]],
+        ran: paths.Ran,
         frame: FrameType | None = None,
     ) -> None:
         self.budget = _STEPS
@@ -103,7 +104,7 @@ class _Reading(Aliases):
         self.cells: dict[str, CellType] = {}  # Of a closure.
         self.receivers: list[Found] = []  # Of a method. In a loop there are several.
 
-    def run(self, ran: Sequence[tuple[Step, tuple[Block, ...]]], *, surely: bool) -> None:
+    def run(self, ran: paths.Ran, *, surely: bool) -> None:
         self._begin(step for step, _ in ran)
         for step, doubts in ran:
             is_for_all = self._reach(step)
@@ -301,6 +302,11 @@ class _Reading(Aliases):
                 keys += self._keys(argument)
         elif name in ("train", "eval") and kinds.is_module(owner.value) and not owner.inside:
             self._observer.set_mode(owner.value, sure)
+        elif (
+            name == "zero_grad" and self._depth == 0 and "backward" not in self._program.attributes
+        ):
+            if id(owner.value) in self._observer.table.by_id:
+                self._effects.notes.add(_GRADIENTS.format(call=ast.unparse(call)))
         elif name in REPLACES_ALL and name != "load_state_dict":
             keys = [...]
         elif name == "requires_grad_":
@@ -323,7 +329,7 @@ class _Reading(Aliases):
     def _exec(self, program: Program, sure: bool) -> None:
         if self._depth < _DEPTH:
             reading = _Reading(self._effects, program, self._namespace, {}, self._depth + 1)
-            reading.run(steps.between(program, START, END), surely=sure)
+            reading.run(paths.between(program, START, END), surely=sure)
 
     def _follow(self, function: Any, first: list[Found], call: ast.Call, sure: bool) -> None:
         code = function.__code__
@@ -344,4 +350,4 @@ class _Reading(Aliases):
         for name, cell in reading.cells.items():
             with contextlib.suppress(ValueError):  # The cell is empty.
                 reading.aliases[name] = [Found(cell.cell_contents)]
-        reading.run(steps.between(program, START, END), surely=sure)
+        reading.run(paths.between(program, START, END), surely=sure)

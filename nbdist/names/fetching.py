@@ -41,6 +41,7 @@ class Arrival:
         self._changes: list[tuple[Any, Any]] = []  # One of the notebook's objects, and its body.
         self._spared: set[int] = set()  # The ids of those that the ranks do not have as they are.
         self._edited: dict[Node, bytes] = {}  # With their digests before the fetch.
+        self._displaced: dict[str, list[Node]] = {}  # Edited, and a new object takes their place.
         self._senders = senders
         self._observer.epoch += 1
         for rank in sorted({rank for ranks in senders.values() for rank in ranks}):
@@ -60,6 +61,8 @@ class Arrival:
     ) -> None:
         pairs = self._pair(rank, {name: parts[name] for name in agreed})
         found = {name: {path: part.value for path, part in parts[name].items()} for name in values}
+        for name in values:
+            self._displaced.setdefault(name, []).extend(self._left_over(rank, parts[name], pairs))
         if pairs:
             values, found = self._relink(rank, values, found, pairs)
         for name, value in values.items():
@@ -93,6 +96,22 @@ class Arrival:
                         if id(olds[path]) not in named and self._form(olds[path]) is not Form.CODE:
                             pair(parts[name][path], olds[path])
         return list(pairs.values())
+
+    def _left_over(self, rank: int, parts: Parts, pairs: list[tuple[Part, Any]]) -> list[Node]:
+        """The notebook's objects that take nothing in, and whose last edits the rank lacks."""
+        paired, by_number = {id(old) for _, old in pairs}, self._observer.table.by_number
+        known = filter(None, (by_number.get(n) for part in parts.values() for n in part.numbers))
+        nodes = [node for node in known if node.id not in paired and node.form is not Form.CODE]
+        edited = self._unsent(rank, nodes)
+        settings = self._settings([node.get() for node in nodes]) if edited else ()
+        for node in (node for node in edited if node.id in settings):
+            node.version = self._observer.stamp + 1  # It must count as later than the fetch.
+        return [node for node in edited if node.id not in settings]
+
+    def _unsent(self, rank: int, nodes: list[Node]) -> list[Node]:
+        self._observer.refresh(Group(nodes))
+        versions = self._ledger.accounts[rank].versions
+        return [node for node in nodes if node.version > versions.get(node.number, node.version)]
 
     def _fits(self, old: Any, new: Any) -> bool:
         """Whether `old` can become as `new` is, or already is."""
@@ -161,9 +180,10 @@ class Arrival:
 
         Other edits that the rank has yet to hear of give way, as do those to what it changed too.
         """
-        nodes, account = self._nodes(map(id, olds)), self._ledger.accounts[rank]
-        self._observer.refresh(Group(nodes))
-        edited = [n for n in nodes if n.version > account.versions.get(n.number, n.version)]
+        edited, account = (
+            self._unsent(rank, self._nodes(map(id, olds))),
+            self._ledger.accounts[rank],
+        )
         settings = self._settings(olds) if edited else ()
         self._spared |= {
             n.id for n in edited if n.id in settings and n.number not in account.changed
@@ -204,13 +224,14 @@ class Arrival:
                     told = Fetched(
                         token, observer.stamp, name, look.key, look.own, numbers, is_work
                     )
-                    self._ledger.accounts[rank].fetched(told, look.group)
+                    self._ledger.accounts[rank].fetched(told, look.group, self._displaced[name])
         undone = {node.number for node, digest in self._edited.items() if node.digest != digest}
         looks = {name: observer.bindings[name].looks.values() for name in self._senders}
         return [
             name
             for name in looks
-            if any(undone.intersection(its.own) for its in looks[name])
+            if self._displaced[name]
+            or any(undone.intersection(its.own) for its in looks[name])
             or (
                 name in newer and newer[name] != fingerprint(self._namespace[name], self._namespace)
             )

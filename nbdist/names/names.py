@@ -320,6 +320,10 @@ class Names:
         with self._lock:
             self._catch_up()
 
+    def call_raised(self) -> None:
+        """The caller's code does not go on from the call."""
+        self._trail.call_raised()
+
     def _catch_up(self) -> None:
         while not self._reports.empty():
             self._reports.get()()

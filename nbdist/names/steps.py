@@ -1,4 +1,4 @@
-"""The notebook's source as a flat list of steps, and which of them ran between two points."""
+"""The notebook's source as a flat list of steps."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ START, END = (0, 0), (1 << 30, 0)
 # Methods after which nothing is left of what the object held.
 REPLACES_ALL = {"clear", "cache_clear", "fill", "fill_", "zero_", "copy_", "load_state_dict"}
 STAR = "*"  # The name that `from module import *` assigns.
+_ALWAYS = ast.Constant(True)
+_SETTERS = {"train", "eval", "requires_grad_", "zero_grad", "update"}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -34,6 +36,8 @@ class Block:
     loop: bool = False
     counter: str = ""  # The loop's variable.
     counts_up: bool = False
+    catches: bool = False  # An error inside it is handled at its end.
+    is_final: bool = False  # It runs though an error is passing.
 
     def __contains__(self, point: Point) -> bool:
         return self.start <= point <= self.end
@@ -128,7 +132,7 @@ def _start(node: Any) -> Point:
     return node.lineno, node.col_offset
 
 
-def _end(node: Any) -> Point:
+def end_of(node: Any) -> Point:
     return node.end_lineno, node.end_col_offset
 
 
@@ -172,9 +176,9 @@ class _Flattener:
         yield
         self._blocks = outer
 
-    def _branch(self, body: list[Any], test: ast.expr | None = None) -> None:
+    def _branch(self, body: list[Any], test: ast.expr | None = None, **kind: Any) -> None:
         if body:
-            with self._inside(Block(_start(body[0]), _end(body[-1]), test)):
+            with self._inside(Block(_start(body[0]), end_of(body[-1]), test, **kind)):
                 self.visit_all(body)
 
     def _add(self, node: ast.expr, at: Any, source: Any = None, *, is_item: bool = False) -> None:
@@ -187,7 +191,7 @@ class _Flattener:
                     column = _column(source, index, len(node.elts)) if is_item else None
                     self._add(part, at, column, is_item=is_item)
         else:
-            self._program.steps.append(Step(node, _end(at), self._blocks, source, is_item))
+            self._program.steps.append(Step(node, end_of(at), self._blocks, source, is_item))
 
     def visit_all(self, nodes: list[Any]) -> None:
         for node in nodes:
@@ -233,6 +237,11 @@ class _Flattener:
                 self._visit(owner)
             case ast.Lambda():
                 self.visit_all(list(_evaluated_at_once(node)))
+            case ast.Expr(ast.Call(ast.Attribute(_, method), given) as call) if (
+                method in _SETTERS and (method != "update" or _are_tables(given))
+            ):  # It does not read its owner.
+                self.visit_all([*given, *call.keywords])
+                self._add(call, call)
             case ast.Call():
                 self._call(node)
             case _:
@@ -267,14 +276,14 @@ class _Flattener:
     def _control_flow(self, node: Any) -> None:
         match node:
             case ast.For(target, items, body, orelse) | ast.AsyncFor(target, items, body, orelse):
-                self._visit(items)
-                with self._inside(_loop(target, items, _end(body[-1]))):
+                self.visit_all([] if _only_sets(node) else [items])
+                with self._inside(_loop(target, items, end_of(body[-1]))):
                     self._add(target, target, items, is_item=True)
                     self.visit_all(body)
                 self._branch(orelse)
             case ast.While(test, body, orelse):
                 certain = test if isinstance(test, ast.Constant) else None
-                with self._inside(Block(_start(test), _end(body[-1]), certain, loop=True)):
+                with self._inside(Block(_start(test), end_of(body[-1]), certain, loop=True)):
                     self.visit_all([test, *body])
                 self._branch(orelse)
             case ast.If(test, body, orelse):
@@ -282,11 +291,20 @@ class _Flattener:
                 self._branch(body, test)
                 self._branch(orelse, ast.UnaryOp(ast.Not(), test))
             case ast.Try(body, handlers, orelse, final):
-                for part in (body, *(handler.body for handler in handlers), orelse):
-                    self._branch(part, None if handlers else ast.Constant(True))
-                self.visit_all(final)
+                self._branch(body, None if handlers else _ALWAYS, catches=bool(handlers))
+                for part in (*(handler.body for handler in handlers), orelse):
+                    self._branch(part)
+                self._branch(final, _ALWAYS, is_final=True)
+            case ast.With(items, body):
+                self.visit_all(items)
+                self._call_each(items, "__enter__", body[0])
+                if any("suppress" in ast.unparse(item.context_expr) for item in items):
+                    self._branch(body, catches=True)
+                else:
+                    self.visit_all(body)
+                self._call_each(items, "__exit__", node)
             case ast.IfExp() | ast.BoolOp() | ast.Match():
-                with self._inside(Block(_start(node), _end(node))):
+                with self._inside(Block(_start(node), end_of(node))):
                     self.visit_all(list(ast.iter_child_nodes(node)))
             case _ if isinstance(node, _COMPREHENSIONS):
                 self._comprehension(node)
@@ -294,7 +312,15 @@ class _Flattener:
                 self.visit_all(list(ast.iter_child_nodes(node)))
                 if isinstance(node, (ast.Return, ast.Break, ast.Continue)):
                     loops = [b for b in self._blocks if b.loop and not isinstance(node, ast.Return)]
-                    self._program.exits.append((_end(node), loops[-1] if loops else None))
+                    self._program.exits.append((end_of(node), loops[-1] if loops else None))
+
+    def _call_each(self, items: list[ast.withitem], method: str, place: Any) -> None:
+        """At the start of a statement of the block, or at the end of the whole."""
+        point = end_of(place) if isinstance(place, ast.With) else _start(place)
+        for owner in (item.context_expr for item in items):
+            if not isinstance(owner, ast.Call):
+                call = ast.copy_location(ast.Call(ast.Attribute(owner, method), [], []), owner)
+                self._program.steps.append(Step(call, point, self._blocks))
 
     def _comprehension(self, node: Any) -> None:
         """Its variables are its own, so they get names that no other variable has."""
@@ -309,7 +335,7 @@ class _Flattener:
             if isinstance(part, ast.Name) and part.id in own and part not in outside:
                 part.id = f".{part.id}"
         test = first.iter if len(node.generators) == 1 and not first.ifs else None
-        with self._inside(Block(_start(node), _end(node), test, loop=True)):
+        with self._inside(Block(_start(node), end_of(node), test, loop=True)):
             for one in node.generators:
                 self.visit_all([] if one is first else [one.iter])
                 self._add(one.target, one.target, one.iter, is_item=True)
@@ -327,6 +353,21 @@ def _as_comprehension(call: ast.Call, function: ast.expr, items: ast.expr) -> as
     return ast.fix_missing_locations(ast.copy_location(ast.GeneratorExp(body, [loop]), call))
 
 
+def _are_tables(arguments: list[ast.expr]) -> bool:
+    """As a dict's `update` takes, and not a meter's."""
+    return all(isinstance(argument, ast.Dict) for argument in arguments)
+
+
+def _only_sets(loop: Any) -> bool:
+    """As a loop does that sets the learning rate or freezes layers."""
+    if not ast.unparse(loop.iter).endswith((".param_groups", ".parameters()")):
+        return False
+    body = Program()
+    _Flattener(body).visit_all(loop.body)
+    names = (step.node for step in body.steps if isinstance(step.node, ast.Name))
+    return all(name.id != getattr(loop.target, "id", name.id) for name in names)
+
+
 def _loop(target: ast.expr, items: ast.expr, end: Point) -> Block:
     while isinstance(items, ast.Call) and ast.unparse(items.func).endswith("tqdm") and items.args:
         items = items.args[0]
@@ -336,71 +377,3 @@ def _loop(target: ast.expr, items: ast.expr, end: Point) -> Block:
     first = target.elts[0] if isinstance(target, ast.Tuple) else target
     counter = first.id if isinstance(first, ast.Name) else ""
     return Block(_start(target), end, items, True, counter, counts_up)
-
-
-@functools.lru_cache(maxsize=512)
-def between(
-    program: Program, first: Point, second: Point, rounds: tuple[tuple[Block, bool], ...] = ()
-) -> list[tuple[Step, tuple[Block, ...]]]:
-    """The steps since the code was at `first`, each with the blocks that it may not have entered.
-
-    The code calls the pool at both points, and did not in between. `rounds` says of some of the
-    loops around both points whether they went round.
-    """
-    went_round = dict(rounds)
-    before = [block for block in program.blocks if first in block]
-    now = [block for block in program.blocks if second in block]
-    loops = [block for block in before if block.loop and block in now]
-    unsure = [loop for loop in loops if loop not in went_round]
-    wrapped = next((loop for loop in loops if went_round.get(loop)), None)
-    if wrapped is None and second <= first:
-        if not unsure:
-            return []
-        wrapped = unsure[-1]
-    if wrapped is not None:
-        unsure = [loop for loop in unsure if loop.start < wrapped.start]
-    elif unsure and now[-1] is unsure[-1]:  # It could not go round without passing `second`.
-        unsure.pop()
-    # A loop may also have gone round without reaching a call that is under a condition.
-    for blocks in (before, now):
-        if blocks and not blocks[-1].loop:
-            unsure += [b for b in blocks if b.loop and (b is wrapped or b not in loops)]
-    steps = [
-        step
-        for step in program.steps
-        if not (isinstance(step.node, ast.Call) and _is_at(step.node, (first, second)))
-    ]
-    found: list[tuple[Step, tuple[Block, ...]]] = []
-    for start, end in (
-        [(first, wrapped.end), (wrapped.start, second)] if wrapped else [(first, second)]
-    ):
-        entered = [b for b in before if start in b] + [b for b in now if end in b]
-        for step in steps:
-            if not start <= step.end <= end or (step.end == second and end is second):
-                continue
-            if wrapped and wrapped not in step.blocks:
-                found += [(step, (RESUMED,))] * isinstance(step.node, ast.Call)
-            else:
-                doubts = tuple(block for block in step.blocks if block not in entered)
-                found.append((step, (*doubts, *[UNKNOWN] * _may_skip(program, step, start, end))))
-    met = {step for step, _ in found}
-    return found + [
-        (step, (UNKNOWN,))
-        for step in steps
-        if step not in met and any(loop in step.blocks for loop in unsure)
-    ]
-
-
-def _is_at(call: ast.Call, points: tuple[Point, ...]) -> bool:
-    """Before Python 3.11, a point has only its line."""
-    lines = range(call.lineno, _end(call)[0] + 1)
-    return any(point == _end(call) or (not point[1] and point[0] in lines) for point in points)
-
-
-def _may_skip(program: Program, step: Step, start: Point, end: Point) -> bool:
-    """Whether a `return`, `break` or `continue` on the way can jump over it."""
-    return any(
-        end == END if loop is None else loop in step.blocks and end >= loop.end
-        for point, loop in program.exits
-        if start < point < step.end
-    )

@@ -8,6 +8,8 @@ Nothing is traced, so the notebook's code runs at its full speed.
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dis
 import functools
 import itertools
@@ -18,13 +20,14 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from nbdist.names import steps
+from nbdist.names import paths, steps
 from nbdist.names.effects import Effects
+from nbdist.names.resolving import LOOPED
 from nbdist.names.steps import END, START, Block, Point, Program
 from nbdist.wire.objects import ATOMS
 
 
-@dataclass
+@dataclass(eq=False)
 class Place:
     """Where one frame is."""
 
@@ -39,6 +42,11 @@ class Trail:
         self._effects = effects
         self._namespace = namespace
         self._places: list[Place] = []
+        self._has_raised = False  # The last call did.
+
+    def call_raised(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._has_raised = True
 
     def at_call(self) -> None:
         """The notebook's code is calling the pool."""
@@ -63,7 +71,12 @@ class Trail:
             frames.append((traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
             traceback = traceback.tb_next
         if frames or self._places:
-            self._move(frames)
+            last_call = {place.run: place.point for place in self._places}
+            for place, frame in zip(*self._move(frames), strict=True):
+                if place.program:
+                    since = last_call.get(place.run, START)
+                    rounds = paths.earlier_rounds(place.program, place.point, since)
+                    self._effects.apply(place.program, rounds, frame)
         else:
             self.read(source)
         self._places = []
@@ -79,21 +92,25 @@ class Trail:
         """All of it ran, and made no call."""
         program = steps.program_of_source(source)
         for part in filter(None, [program, program.timed]):
-            self._effects.apply(part, steps.between(part, START, END))
+            self._effects.apply(part, paths.between(part, START, END))
 
-    def _move(self, stack: list[tuple[FrameType, int, int]]) -> None:
+    def _move(self, stack: list[tuple[FrameType, int, int]]) -> tuple[list[Place], list[FrameType]]:
         """`stack` has the outermost frame first, each with its instruction and its line."""
         old, (places, frames) = self._places, self._locate(stack)
         self._places = places
         pairs = zip(old, places, strict=False)
         common = sum(1 for _ in itertools.takewhile(lambda p: p[0].run is p[1].run, pairs))
+        unwound = _unwound(old) if self._has_raised else ()
+        self._has_raised = False
         for place in reversed(old[common:]):
-            self._apply(place.program, place.point, END)
+            self._apply(place.program, place.point, END, raised=place in unwound)
         if common:
-            was, now = old[common - 1], places[common - 1]
-            self._apply(now.program, was.point, now.point, frames[common - 1], _rounds(was, now))
+            was, now, frame = old[common - 1], places[common - 1], frames[common - 1]
+            rounds, raised = _rounds(was, now, frame), was in unwound and _catches(was)
+            self._apply(now.program, was.point, now.point, frame, rounds, raised=raised)
         for place, frame in zip(places[common:], frames[common:], strict=True):
             self._apply(place.program, START, place.point, frame)
+        return places, frames
 
     def _apply(
         self,
@@ -102,11 +119,13 @@ class Trail:
         second: Point,
         frame: FrameType | None = None,
         rounds: Iterable[tuple[Block, bool]] = (),
+        *,
+        raised: bool = False,
     ) -> None:
         if program is not None:
-            self._effects.apply(
-                program, steps.between(program, first, second, tuple(rounds)), frame
-            )
+            ran = paths.between(program, first, second, tuple(rounds))
+            ran = paths.after_error(program, first, ran) if raised else ran
+            self._effects.apply(program, ran, frame)
 
     def _locate(
         self, stack: list[tuple[FrameType, int, int]]
@@ -140,6 +159,23 @@ class Trail:
         return steps.program_of(code, code.co_filename)
 
 
+def _unwound(places: list[Place]) -> list[Place]:
+    """Those that an error of the call passed through, up to the one that caught it.
+
+    If none can, the cell has ended there, or a library has caught it.
+    """
+    notebooks = [place for place in reversed(places) if place.program]
+    for count, place in enumerate(notebooks, 1):
+        if _catches(place):
+            return notebooks[:count]
+    return notebooks[:-1][:1]
+
+
+def _catches(place: Place) -> bool:
+    blocks = place.program.blocks if place.program else ()
+    return any(block.catches and place.point in block for block in blocks)
+
+
 def _tag(frame: FrameType) -> object:
     """A frame's address passes to the next call, and holding the frame would keep its variables.
 
@@ -167,10 +203,10 @@ def _counters(program: Program, point: Point, frame: FrameType) -> dict[Block, A
     names = [loop.counter for loop in loops]
     variables = frame.f_locals if loops else {}
     values = {loop: variables.get(loop.counter) for loop in loops if names.count(loop.counter) == 1}
-    return {loop: v if type(v) in ATOMS else (id(v),) for loop, v in values.items()}
+    return {loop: _mark(value) for loop, value in values.items()}
 
 
-def _rounds(was: Place, now: Place) -> Iterable[tuple[Block, bool]]:
+def _rounds(was: Place, now: Place, frame: FrameType) -> Iterable[tuple[Block, bool]]:
     """Whether each loop went round. One that counts up and has not, may have begun again."""
     for loop, value in now.counters.items():
         before = was.counters.get(loop, value)
@@ -178,3 +214,25 @@ def _rounds(was: Place, now: Place) -> Iterable[tuple[Block, bool]]:
             yield loop, value > before
         elif value != before:
             yield loop, True
+        elif loop in was.counters and _has_distinct_items(loop.test, frame):
+            yield loop, False
+
+
+def _has_distinct_items(items: ast.expr | None, frame: FrameType) -> bool:
+    found = None
+    if isinstance(items, ast.Name):
+        found = frame.f_locals.get(items.id, frame.f_globals.get(items.id))
+    elif isinstance(items, (ast.List, ast.Tuple)):
+        with contextlib.suppress(ValueError, TypeError):
+            found = ast.literal_eval(items)
+    if (
+        not (isinstance(found, (list, tuple)) and type(found) in (list, tuple))
+        or len(found) > LOOPED
+    ):
+        return False
+    firsts = (item[0] if type(item) is tuple and item else item for item in found)
+    return len(set(map(_mark, firsts))) == len(found)
+
+
+def _mark(value: Any) -> Any:
+    return value if type(value) in ATOMS else (id(value),)

@@ -246,6 +246,7 @@ class Dispatcher:
         try:
             yield
         except BaseException as error:
+            self.names.call_raised()
             call.console.close()
             self.watchlist.end(call, error)
             raise

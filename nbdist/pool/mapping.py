@@ -122,6 +122,7 @@ class Map:
             self._cancel(self._batches)
             raise
         except BaseException as error:
+            self._dispatcher.names.call_raised()
             self._stop(Cause.TIME_LIMIT if isinstance(error, TimeLimitError) else Cause.UNWANTED)
             if isinstance(error, KeyboardInterrupt):
                 raise interruption("the map was interrupted") from None

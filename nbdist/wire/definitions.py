@@ -217,6 +217,8 @@ def reduce_singleton(value: Any) -> Reduction | None:
         if value not in _sentinel_token:
             _sentinel(uuid.uuid4().hex, value)
         return _sentinel, (_sentinel_token[value],)
+    if isinstance(value, dict) and type(value).__dictoffset__ and vars(value) is value:
+        return _attribute_dict, (type(value),), None, None, iter(dict.items(value))
     for name in ("MISSING", "KW_ONLY"):
         if value is getattr(dataclasses, name):
             return _module_attribute, ("dataclasses", name)
@@ -231,6 +233,13 @@ def reduce_singleton(value: Any) -> Reduction | None:
             if getattr(sys.modules.get(module), name, None) is value:
                 return _module_attribute, (module, name)
     return None
+
+
+def _attribute_dict(kind: Any) -> Any:
+    """After `self.__dict__ = self`, a plain copy's keys and attributes would part."""
+    value = kind.__new__(kind)
+    object.__setattr__(value, "__dict__", value)
+    return value
 
 
 def _sentinel(token: str, known: object = None) -> object:

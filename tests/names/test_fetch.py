@@ -165,3 +165,36 @@ def test_a_part_that_only_the_ranks_replaced_is_no_conflict(kernel, start):
         quietly(kernel, f"%%prun\nassert log == dict(losses=[{lr}], lr={lr})")
     kernel.run("log['lr'] = 3; log['losses'].append(9)")
     assert "--push log" in kernel.run("%%prun\nlog;").text
+
+
+@pytest.mark.parametrize(
+    ("make", "work", "edit", "check"),
+    [
+        (
+            "pandas.DataFrame({'a': [1]})",
+            "table['b'] = 2",
+            "{}['c'] = 3",
+            "list(table) == ['a', 'b']",
+        ),
+        ("numpy.zeros(2)", "table.shape = 1, 2; table += 2", "{}[0] = 3", "table.sum() == 4"),
+        ("{'a': 0}", "table['a'] = rank + 1", "{}['c'] = 3", "table == {'a': rank + 1}"),
+    ],
+)
+def test_an_object_that_a_fetch_left_behind_never_replaces_the_ranks(
+    kernel, make, work, edit, check
+):
+    kernel.run(f"import numpy, pandas\ntable = {make}; spare = [table]")
+    kernel.run(f"%%prun --push table\n{work}")
+    kernel.run(edit.format("table"))
+    assert "the fetch undid that" in kernel.run("%nbdist fetch table").text
+    quietly(kernel, f"%%prun\nassert {check}")
+    kernel.run(edit.format("spare[0]").replace("3", "4"))
+    kernel.run(f"%%prun\nassert {check}")
+
+
+def test_a_setting_still_arrives_after_its_holders_came_per_rank(kernel):
+    kernel.run("rates = {'lr': 1}")
+    kernel.run("%%prun --push rates\nrun = {'rates': rates, 'seed': rank}")
+    kernel.run("rates['lr'] = 2")
+    assert "undid" not in kernel.run("%nbdist fetch run").text
+    assert kernel.ranks("run['rates']") == [{"lr": 2}] * 2

@@ -201,3 +201,45 @@ def test_a_definition_that_takes_a_value_which_the_ranks_changed_is_told(kernel,
     kernel.run("%%prun\nbest += 1")
     assert not kernel.run("def later(): return best").stderr
     assert "fetch best" in kernel.run(definition).stderr
+
+
+@pytest.fixture
+def stepped(kernel):
+    kernel.run("import torch\nnet = torch.nn.Linear(1, 1); sgd = torch.optim.SGD(net.parameters())")
+    kernel.run("%%prun --push net,sgd\nnet(torch.ones(1)).backward(); sgd.step()")
+
+
+@pytest.mark.parametrize(
+    ("edit", "check"),
+    [
+        ("for group in sgd.param_groups: group['lr'] = 5", "sgd.param_groups[0]['lr'] == 5"),
+        (
+            "for weight in net.parameters(): weight.requires_grad = False",
+            "not net.bias.requires_grad",
+        ),
+        ("net.eval();", "not net.training"),
+    ],
+)
+def test_a_cell_that_only_sets_is_not_told_to_fetch(kernel, stepped, edit, check):
+    assert not kernel.run(edit).text.strip()
+    assert not kernel.run(f"%%prun\nassert {check}").text.strip()
+    assert "%nbdist fetch net" in kernel.run("for weight in net.parameters(): weight.sum()").text
+
+
+def test_zero_grad_in_the_notebook_is_told_to_miss_the_ranks(kernel, stepped):
+    kernel.run("sgd.zero_grad()")
+    assert (
+        "put the notebook's `sgd.zero_grad()` in a %%prun cell" in kernel.run("%%prun\npass").text
+    )
+
+
+def test_a_dict_that_is_its_own_attributes_stays_one(kernel):
+    kernel.run("""
+class AttrDict(dict):
+    def __init__(self, **settings): super().__init__(settings); self.__dict__ = self
+knobs_of_run = AttrDict(lr=1, step=0)""")
+    kernel.run("%%prun\nknobs_of_run;")
+    kernel.run("knobs_of_run.lr = 2")
+    kernel.run("%%prun\nknobs_of_run.step = 5; assert knobs_of_run == {'lr': 2, 'step': 5}")
+    kernel.run("%nbdist fetch knobs_of_run")
+    assert kernel.eval("(knobs_of_run.step, knobs_of_run['step'])") == (5, 5)

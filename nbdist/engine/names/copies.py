@@ -25,11 +25,22 @@ _SAMPLES, _SAMPLED_ARRAYS = 128, 32
 _WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
 _CONTAINERS: tuple[type[Any], ...] = (dict, list, set, deque)
 _EMPTY = (digest_of({}), digest_of([]))
+_NONE: frozenset[int] = frozenset()
 SEARCH = 50_000  # How many objects to look through for a model.
 
 
 class Twin(Entry):
-    __slots__ = ("base", "count", "former", "is_changed", "name", "sample", "was", "worked")
+    __slots__ = (
+        "base",
+        "behind",
+        "count",
+        "former",
+        "is_changed",
+        "name",
+        "sample",
+        "was",
+        "worked",
+    )
 
     def __init__(self, number: int, form: Form, version: int, name: str) -> None:
         super().__init__(number, form, version)
@@ -40,6 +51,7 @@ class Twin(Entry):
         self.is_changed = False  # The notebook has been told so.
         self.former: tuple[Twin, ...] = ()  # Those that it took the place of.
         self.was: tuple[int, ...] = ()  # Its numbers before another took its place.
+        self.behind: frozenset[int] = _NONE  # Its numbers whose objects a fetch did not update.
         self.worked = False  # It is the rank's work, though the notebook's is now equal to it.
 
     @property

@@ -358,8 +358,11 @@ class Delivery:
             twin, change = merge.twin, merge.change
             if change.version > twin.version:
                 disputes.twins.update(dict.fromkeys(twin.former, Why.OLD_COPY))
+            is_guess = merge.clash and merging.is_guess(self._copies, merge)
             if not merging.apply(self._copies, merge):
                 restored.append(self._swap(twin, change))
+            elif is_guess and not kinds.is_parameter(twin.get()):
+                disputes.twins.setdefault(twin, Why.MAYBE)
             elif merge.clash:
                 pair = (twin.get(), change.body)
                 are_weights = all(map(kinds.is_parameter, pair))

@@ -42,6 +42,10 @@ class Why(enum.Enum):
         "kept the ranks' own `{name}`, though the notebook may have assigned it again since, to "
         "the value that it had." + _WAYS_OUT
     )
+    MAYBE = (
+        "kept the ranks' own `{name}`, though the notebook's code may have reset it since. If it "
+        "did, use --push {name}, and if not, %nbdist fetch {name}"
+    )
     STRAY = (
         "`{holder}` holds the notebook's `{name}`, which was changed after the ranks assigned "
         "their own. Make `{holder}` again, or accept it with --push {name}"
@@ -80,9 +84,9 @@ class Disputes:
 
     def _weights_of(self, names: Iterable[str]) -> set[Twin]:
         models: list[Any] = list(filter(kinds.is_model, map(self._namespace.get, names)))
-        settled = {id(buffer): Why.BOTH for model in models for buffer in model.buffers()}
-        settled |= {id(weight): Why.WEIGHTS for model in models for weight in model.parameters()}
-        return {twin for twin, why in self.twins.items() if why is settled.get(twin.id)}
+        settled = {id(b): {Why.BOTH, Why.MAYBE} for model in models for b in model.buffers()}
+        settled |= {id(weight): {Why.WEIGHTS} for model in models for weight in model.parameters()}
+        return {twin for twin, why in self.twins.items() if why in settled.get(twin.id, ())}
 
     def call_ended(self) -> None:
         self.told, self._outdated = frozenset(), {}

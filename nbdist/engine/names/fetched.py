@@ -66,6 +66,9 @@ class Links:
                     table.report_dropped(number)
                     continue
                 twin, state = links[path]
+                if twin.digest != state[_STATE.index("digest")]:
+                    twin.behind = frozenset([twin.number, *twin.aliases])
+                twin.behind -= {number}
                 for field, value in zip(_STATE, state, strict=True):
                     setattr(twin, field, value)
                 twin.version, twin.was = version, ()

@@ -55,6 +55,15 @@ def decide(
     return merge
 
 
+def is_guess(copies: Copies, merge: Merge) -> bool:
+    """Whether the notebook's object is as it was, and its code only may have written to it."""
+    twin, written = merge.twin, _written(merge.twin, merge.change)
+    if not written or any(written.values()) or twin.is_disguised:
+        return False
+    outline = _outline(copies, twin, merge.change.body)
+    return (outline if twin.form is Form.ARRAY else digest_of(outline)) == twin.digest
+
+
 def _written(twin: Twin, change: Change) -> dict[Any, bool]:
     """The keys that the notebook's code has written since, and whether it surely did."""
     return {key: sure for key, (when, sure) in change.written.items() if when > twin.version}
@@ -65,6 +74,8 @@ def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> 
     if not copies.is_work(twin):
         return Merge(twin, change, Verdict.OVERWRITE)
     target = twin.get()
+    if change.number in twin.behind and not written.get(...):
+        return Merge(twin, change, Verdict.KEEP, clash=True)
     if kinds.is_parameter(target):
         return _keep_tensor(copies, twin, change)
     if written.get(...) or not (twin.is_disguised or copies.differs(twin)):
@@ -161,6 +172,8 @@ def apply(copies: Copies, merge: Merge) -> bool:
     twin.version, target = merge.change.version, twin.get()
     if merge.verdict is Verdict.KEEP or target is None:
         return True
+    if merge.change.number in twin.behind:
+        twin.behind = frozenset([twin.number, *twin.aliases]) - {merge.change.number}
     if merge.verdict is Verdict.AGREE:
         twin.worked = True
         return True
