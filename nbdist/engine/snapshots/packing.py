@@ -5,10 +5,11 @@ It reads `DTensor._local_tensor`, since `to_local()` goes through autograd.
 
 from __future__ import annotations
 
+import ctypes
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -22,7 +23,12 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_WORDS = 1024
 _SAMPLE_ELEMENTS = 8
 _BUFFER_BYTES = 1 << 16
-_CACHED_BYTES = 1 << 20
+_CACHED_BYTES = 1 << 19  # With its copy, it must fit a core's own cache.
+
+_WRITABLE = 0x200  # PyBUF_WRITE
+_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 Piece = tuple[memoryview, memoryview | None]  # Bytes, and where they go.
 
@@ -66,19 +72,27 @@ class Target(NamedTuple):
     """Where a run of a tensor's bytes goes."""
 
     start: int
-    room: torch.Tensor
+    block: torch.Tensor
+    place: slice  # In the block.
 
     def fill(self, data: torch.Tensor) -> None:
-        self.room.copy_(data[self.start :][: len(self.room)], non_blocking=True)
+        room = self.block[self.place]
+        room.copy_(data[self.start :][: len(room)], non_blocking=True)
 
-    def pieces(self, source: memoryview) -> Iterator[Piece]:
-        """All of `source`. What is to be copied comes in pieces that stay in the cache."""
-        room = self.room.numpy().data
-        run = source[self.start :][: len(room)]
-        yield source[: self.start], None
-        for at in range(0, len(room), _CACHED_BYTES):
-            yield run[at : at + _CACHED_BYTES], room[at : at + _CACHED_BYTES]
-        yield source[self.start + len(room) :], None
+    def pieces(self, source: memoryview) -> list[Piece]:
+        """All of `source`."""
+        room = _memory(self.block)[self.place]
+        end = self.start + len(room)
+        return [
+            (source[: self.start], None),
+            (source[self.start : end], room),
+            (source[end:], None),
+        ]
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    """Of a dense one on the CPU, which must be kept. torch's own views take ten times as long."""
+    return _view(tensor.data_ptr(), tensor.nbytes, _WRITABLE)  # type: ignore[no-any-return]
 
 
 def _dtensor() -> Any:
@@ -164,6 +178,13 @@ class Table:
     def bytes_of(self, index: int) -> torch.Tensor:
         return self.flat(index).view(torch.uint8)
 
+    def _dense(self, index: int) -> torch.Tensor:
+        """Itself if its memory is its bytes, and is on the CPU."""
+        tensor = self.tensors[index]
+        is_plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj()
+        is_there = 0 < tensor.nbytes <= tensor.untyped_storage().nbytes()  # FSDP frees storages.
+        return tensor if is_plain and is_there else self.bytes_of(index)
+
     def digest(self, indices: Sequence[int], targets: Mapping[int, Target]) -> bytes:
         """It fills these tensors' `targets` on the way, so that memory is read once.
 
@@ -172,23 +193,31 @@ class Table:
         hashed = xxhash.xxh3_128(repr([self.stored[index][:3] for index in indices]).encode())
         sums: list[torch.Tensor] = []
         pieces: list[Piece] = []
-        for index in indices:
-            data, target = self.bytes_of(index), targets.get(index)
+        tensors = [self._dense(index) for index in indices]
+        for index, data in zip(indices, tensors, strict=True):
+            target = targets.get(index)
             if not data.is_cpu:
                 sums += _sums(data)
                 if target:
                     target.fill(data)
             elif target:
-                pieces += target.pieces(data.numpy().data)
+                pieces += target.pieces(_memory(data))
             else:
-                pieces.append((data.numpy().data, None))
-        for piece, room in pieces:  # A loop of its own: it empties the cache, which slows torch.
-            hashed.update(piece)
-            if room is not None:
-                room[:] = piece
+                pieces.append((_memory(data), None))
+        _pour(pieces, hashed)  # Only now, since it empties the cache, which slows torch.
         if sums:
             hashed.update(torch.cat(sums).cpu().numpy().data)
         return hashed.digest()
+
+
+def _pour(pieces: list[Piece], hashed: xxhash.xxh3_128) -> None:
+    for piece, room in pieces:
+        if room is None:
+            hashed.update(piece)
+            continue
+        for at in range(0, len(piece), _CACHED_BYTES):
+            room[at : at + _CACHED_BYTES] = part = piece[at : at + _CACHED_BYTES]
+            hashed.update(part)
 
 
 def _sums(data: torch.Tensor) -> list[torch.Tensor]:

@@ -144,7 +144,7 @@ def targets(host: Block, table: Table, manifest: Manifest, share: range) -> dict
         offset = manifest.offsets[index]
         low, high = max(offset, share.start), min(offset + table.tensors[index].nbytes, share.stop)
         if low < high:
-            found[index] = Target(low - offset, host.data[low:high])
+            found[index] = Target(low - offset, host.data, slice(low, high))
     return found
 
 
