@@ -13,7 +13,7 @@ import zmq
 from nbdist.errors import NbdistError
 from nbdist.wire import messages as m
 from nbdist.wire import sockets
-from nbdist.wire.launch import MAGIC, OWNER
+from nbdist.wire.launch import OWNER
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class Link:
         if self._control.closed:
             return self.give_up("the pool is stopped")
         socket = self._control if isinstance(request, m.Urgent) else self._direct
-        sockets.send(socket, address, MAGIC, pickle.dumps((number, request), protocol=5))
+        sockets.send(socket, address, pickle.dumps((number, request), protocol=5))
         if socket is self._control:  # Sending can swallow zmq's signal that a message has come.
             self._loop.call_soon(self._receive)
         return None
@@ -72,13 +72,14 @@ class Link:
         if self._control.closed or not sockets.has_message(self._control):
             return
         receive = self._control.recv  # Asking whether more frames follow is slower than a frame.
-        keeper, source, data = receive(), receive(), receive()
+        keeper, data = receive(), receive()
         if sockets.has_message(self._control):  # One at a time, so that a flood starves nothing.
             self._loop.call_soon(self._receive)
         self.heard.add(keeper)
         event = pickle.loads(data)
         if not isinstance(event, m.Reply):
-            self.on_event(keeper, None if source == sockets.KEEPER else int(source), event)
+            (source,) = sockets.SOURCE.unpack(data[-sockets.SOURCE.size :])
+            self.on_event(keeper, None if source == sockets.KEEPER else source, event)
         elif (asked := self._asked.get(event.ask)) and not asked[1].done():
             if event.error:
                 asked[1].set_exception(NbdistError(event.error))

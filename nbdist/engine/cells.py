@@ -18,9 +18,11 @@ from nbdist.wire.codec import Namespace
 from nbdist.wire.messages import Cell
 
 
-def run_cell(cell: Cell, namespace: Namespace) -> Any:
-    """The value of the last expression, or None."""
+def run_cell(cell: Cell, namespace: Namespace, *, is_wanted: bool) -> Any:
+    """The value of the last expression if it `is_wanted`, or None."""
     definitions.remember_source(cell.filename, cell.source.splitlines(keepends=True))
+    if not (is_wanted or "__main__" in cell.source):  # Making the tree takes longer than compiling.
+        return _evaluate(cell.source, "exec", cell, namespace)
     # ast.parse would add its own frame to a SyntaxError.
     tree: Any = compile(cell.source, cell.filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     last = tree.body[-1] if tree.body else None

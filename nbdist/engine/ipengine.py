@@ -25,7 +25,7 @@ from traitlets.config import Config
 
 from nbdist.engine.adapters.patching import around
 from nbdist.wire import sockets
-from nbdist.wire.launch import MAGIC, HostSpec, RankSpec
+from nbdist.wire.launch import HostSpec, RankSpec
 from nbdist.wire.messages import Publish
 
 Handler = Callable[[bytes], None]
@@ -147,7 +147,8 @@ class Engine(IPEngine):  # type: ignore[misc]
 
 
 def _is_ours(frames: list[Any]) -> bool:
-    return len(frames) > 2 and len(frames[-2]) == len(MAGIC) and frames[-2].bytes == MAGIC
+    """Ours are two addresses and a pickle. Jupyter's have at least six frames."""
+    return len(frames) <= 3
 
 
 @contextlib.contextmanager

@@ -59,6 +59,8 @@ class Metrics:
 
     def finish(self) -> None:
         """As a call ends, or is held. Unless it failed, it has just waited for the GPU."""
+        if not self._waiting:
+            return
         deadline = time.monotonic() + _FAILED_CALL_SECONDS
         while self._waiting and time.monotonic() < deadline:
             self.send_arrived()

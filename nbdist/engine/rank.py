@@ -269,7 +269,8 @@ class Rank:
             self._names.disputes.loaded(request.watch.loads)
         report = self._names.report(request.stamp, sure, request.watch)
         self._note(self._names.misplaced(report.assigned | request.watch.names))
-        self._note(differences.notes(request, report.in_modules))
+        if request.watch.expected or request.watch.withheld:
+            self._note(differences.notes(request, report.in_modules))
         return evolve(
             done,
             traffic=traffic,

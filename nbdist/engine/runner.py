@@ -104,7 +104,8 @@ class Runner:
         if not request.is_look:  # Adapters take it for the end of a run.
             self._shell.events.trigger("pre_execute")
         if request.cell is not None:
-            return run_cell(request.cell, self._shell.user_ns), frozenset()
+            is_wanted = request.displays or request.returns
+            return run_cell(request.cell, self._shell.user_ns, is_wanted=is_wanted), frozenset()
         try:
             (function, args, kwargs), *own = map(
                 codec.unpack, map(self._mail.open, request.parcels)

@@ -33,12 +33,16 @@ def is_background(thread: threading.Thread) -> bool:
     return thread not in _engines and not is_main(thread)
 
 
+def _background() -> list[threading.Thread]:
+    return list(filter(is_background, set(threading.enumerate()) - _engines))
+
+
 def any_at_work() -> bool:
     """Whether a background thread may yet make a collective.
 
     Libraries leave daemon threads and idle workers behind for good, so those do not count.
     """
-    others = list(filter(is_background, threading.enumerate()))
+    others = _background()
     return bool(others) and any(starmap(_is_at_work, stacks(others).items()))
 
 
@@ -53,10 +57,11 @@ def _is_at_work(thread: threading.Thread, frames: list[FrameType]) -> bool:
 
 def left_running() -> tuple[str, ...]:
     """The user's functions that threads are in as a call ends. A daemon thread counts once."""
-    others = [t for t in filter(is_background, threading.enumerate()) if t not in _old_daemons]
+    if not (others := [thread for thread in _background() if thread not in _old_daemons]):
+        return ()
     _old_daemons.update(thread for thread in others if thread.daemon)
     found: set[str] = set()
-    for frames in stacks(others).values() if others else ():
+    for frames in stacks(others).values():
         files = ((frame.f_code.co_filename, frame.f_code.co_name) for frame in frames)
         found.update(islice((name for file, name in files if is_users(file)), 1))
     return tuple(sorted(found))
@@ -66,6 +71,6 @@ def finish() -> None:
     """What Python does before it exits: end the executors, and wait for all but daemons."""
     for handler in reversed(getattr(threading, "_threading_atexits", ())):
         handler()
-    for thread in filter(is_background, threading.enumerate()):
+    for thread in _background():
         if not thread.daemon:
             thread.join()

@@ -102,6 +102,8 @@ class Child:
                 return False
             self._unread += data
             self._relay_complete_events()
+            if len(data) < _READ_BYTES:  # Asking again would only raise.
+                return True
 
     def _relay_complete_events(self) -> None:
         while len(self._unread) >= HEADER.size:

@@ -125,9 +125,9 @@ class Keeper:
         ready = zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], int(seconds * 1000) + 1)
         return {source for source, _ in ready}
 
-    def _send(self, source: bytes, event: bytes) -> None:
+    def _send(self, source: int, event: bytes) -> None:
         if not self._is_ending:
-            sockets.send(self._socket, OWNER, source, event)
+            sockets.send(self._socket, OWNER, event + sockets.SOURCE.pack(source))
 
     def _end_ranks(self) -> None:
         """Returns when they have ended, or their time is up."""
@@ -204,7 +204,7 @@ class Keeper:
     def _spawn(self, spec: RankSpec) -> int:
         self._sampler.close()  # NCCL uses NVML, whose state does not survive a fork.
         _keep_folder(self._spec)
-        relay = partial(self._send, str(spec.rank).encode())
+        relay = partial(self._send, spec.rank)
         child = Child(self._spec, spec, self._inherited, relay, self._reply)
         self._children[spec.rank], self._ranks[spec.rank] = child, spec
         return child.pid

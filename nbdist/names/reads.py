@@ -28,6 +28,7 @@ class Usage:
     stored_into: set[str] = field(default_factory=set)  # Those of the last two kinds.
     loads: set[str] = field(default_factory=set)  # As `x` if it starts `x.load_state_dict(s)`.
     is_cell: bool = False
+    has_value: bool = False  # It ends with an expression.
     on_any_rank: bool = False  # As a map's items run.
 
 
@@ -44,6 +45,7 @@ def analyse(source: str) -> Usage:
                 usage.loads.add(re.sub(r"(\.module|\._orig_mod)+$", "", ast.unparse(model)))
             case _:  # It may use the weights before they are loaded.
                 break
+    usage.has_value = bool(tree.body) and isinstance(tree.body[-1], ast.Expr)
     usage.sure_writes = flow.assigned
     usage.reads |= flow.deferred - usage.writes
     usage.may_read |= flow.deferred & usage.writes

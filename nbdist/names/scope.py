@@ -116,6 +116,8 @@ class Scope:
         return (found | self._set_in_modules()) - self.names
 
     def _set_in_modules(self) -> set[str]:
+        if not self.homes:
+            return set()
         self.in_modules = self.modules.variables(self.homes, set(self.words))
         self.settings = self.modules.set_among(self.in_modules, self.homes, self.words)
         return self.settings - self.names

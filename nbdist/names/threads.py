@@ -14,7 +14,7 @@ _HARMLESS_NAMES = re.compile(r"nbdist|asyncio_|IOPub|MainThread|.*\(_watch_pipe_
 
 
 def users_code_may_run(namespace: dict[str, Any]) -> bool:
-    if not all(_is_harmless(type(t).__module__, t.name) for t in threading.enumerate()):
+    if not _are_harmless(*threading.enumerate()):
         return True
     with contextlib.suppress(RuntimeError):  # No event loop is running.
         frames = (getattr(task.get_coro(), "cr_frame", None) for task in asyncio.all_tasks())
@@ -22,6 +22,7 @@ def users_code_may_run(namespace: dict[str, Any]) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=64)
-def _is_harmless(module: str, name: str) -> bool:
-    return module.startswith(_HARMLESS_CLASSES) or bool(_HARMLESS_NAMES.match(name))
+@functools.lru_cache(maxsize=1)
+def _are_harmless(*threads: threading.Thread) -> bool:
+    kinds = ((type(thread).__module__, thread.name) for thread in threads)
+    return all(m.startswith(_HARMLESS_CLASSES) or _HARMLESS_NAMES.match(name) for m, name in kinds)

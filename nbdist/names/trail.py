@@ -62,7 +62,9 @@ class Trail:
 
     def finish(self) -> None:
         """Whatever code made the last call has ended."""
-        self._move([])
+        self._has_raised = self._has_raised and bool(self._places)
+        if self._places:
+            self._move([])
 
     def cell_ended(self, source: str, traceback: TracebackType | None) -> None:
         """`traceback` is that of the error which ended it."""

@@ -29,6 +29,7 @@ from nbdist.wire import messages as m
 from nbdist.wire.frozen import evolve
 
 _serial = itertools.count()
+_ENDS_QUIETLY = re.compile(r";\s*(#[^\n'\"]*)?\s*$")
 
 
 def run_cell(session: Session, options: Namespace, text: str, *, first_line: int = 2) -> Any:
@@ -48,7 +49,7 @@ def run_cell(session: Session, options: Namespace, text: str, *, first_line: int
         session.safekeeping.renew()
 
     wanted = bool(options.out or op)
-    displays = not wanted and not re.search(r";\s*(#[^\n'\"]*)?\s*$", text)
+    displays = usage.has_value and not (wanted or _ENDS_QUIETLY.search(text))
     senders = ranks[:1] if op == "first" else ranks if wanted else ()
     runs: Any = {
         r: (m.Run(0, cell, displays=displays, solo=options.solo, returns=r in senders), ())

@@ -56,6 +56,9 @@ class Call:
     values: dict[int, Package] = field(default_factory=dict)
     outcome: Future[Outcome] = field(default_factory=Future)
 
+    def run_on(self, rank: int) -> tuple[m.Run, tuple[Package, ...]]:
+        return self.runs[ANY_RANK if self.order.any_rank else rank]
+
     def release(self, outcome: Outcome) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)

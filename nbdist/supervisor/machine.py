@@ -194,7 +194,7 @@ class Machine:
             if rank in call.order.needs_names:
                 call.moving.add(rank)
                 state.do(do.Deliver(call.id, rank))
-        self._watch.look_soon(_FIRST_LOOK_SECONDS)
+        self._watch.call_began(_FIRST_LOOK_SECONDS)
         return True
 
     def _ranks_for(self, order: on.Order) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ from nbdist.errors import NbdistError
 from nbdist.supervisor import actions as do
 from nbdist.supervisor import events as on
 from nbdist.supervisor import story
-from nbdist.supervisor.call import ANY_RANK, Call
+from nbdist.supervisor.call import Call
 from nbdist.supervisor.interface import Standing
 from nbdist.supervisor.machine import Machine
 from nbdist.supervisor.switchboard import Switchboard
@@ -196,7 +196,12 @@ class Supervisor:
             case do.Deliver(_, rank):
                 entry.tasks[rank] = self._start(self._attempt(self._deliver, entry, rank))
             case do.Run(_, rank):
-                entry.tasks[rank] = self._start(self._attempt(self._run, entry, rank))
+                # With nothing to move it goes at once, unless a waiting event may yet stop it.
+                others = (e for e in self._events if not isinstance(e, on.Handed))
+                is_ready = not call.run_on(rank)[1] and len(list(others)) == 1
+                answer = self._ask_to_run(call, rank, ()) if is_ready else None
+                run = functools.partial(self._run, answer=answer)
+                entry.tasks[rank] = self._start(self._attempt(run, entry, rank))
             case do.CancelTransfer(_, rank):
                 entry.tasks[rank].cancel()
             case do.End():
@@ -264,14 +269,20 @@ class Supervisor:
         call.on_receipt(rank, receipt)
         self._feed(on.Delivered(call.order.id, rank, receipt))
 
-    async def _run(self, call: Call, courier: Courier, rank: int) -> None:
-        request, packages = call.runs[ANY_RANK if call.order.any_rank else rank]
-        parcels = await self._hand(call, courier, rank, packages)
+    def _ask_to_run(self, call: Call, rank: int, parcels: tuple[Parcel, ...]) -> Awaitable[m.Done]:
         lends = self._cluster.hosts[self._cluster.members[rank].host].lends
         is_look = self._open[call.order.id].is_look
-        request = evolve(request, parcels=parcels, lends=lends, is_look=is_look)
+        request = evolve(call.run_on(rank)[0], parcels=parcels, lends=lends, is_look=is_look)
         answer = self._cluster.ask(rank, request)
         self._feed(on.Handed(call.order.id, rank))
+        return answer
+
+    async def _run(
+        self, call: Call, courier: Courier, rank: int, answer: Awaitable[m.Done] | None
+    ) -> None:
+        if answer is None:
+            parcels = await self._hand(call, courier, rank, call.run_on(rank)[1])
+            answer = self._ask_to_run(call, rank, parcels)
         done = await answer
         call.on_done(rank, done)
         if done.value is not None and not done.value_follows:

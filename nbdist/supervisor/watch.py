@@ -58,6 +58,11 @@ class Watch:
         if self._look is None:
             self._state.wake_at(self._next_look)
 
+    def call_began(self, seconds: float) -> None:
+        """A look that the call before it wanted is not taken."""
+        self._next_look = self._next_look if self._state.active[1:] else math.inf
+        self.look_soon(seconds)
+
     def tick(self) -> None:
         state = self._state
         if self._look is not None and state.now >= self._look.ends:

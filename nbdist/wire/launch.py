@@ -11,7 +11,6 @@ from typing import Any
 from nbdist.devices.device import Device
 
 SPEC_VARIABLE = "NBDIST_SPEC"  # In the environment, since a command line is public.
-MAGIC = b"nbdist"  # The frame that tells our messages from Jupyter's on an engine's sockets.
 OWNER = b"nbdist-owner"  # The notebook's address on the controller's queues.
 SILENCE_SECONDS = 10  # After this long without a sign of life, a link counts as cut.
 KNOCK_SECONDS = 0.5  # How long one host waits for another to accept a connection.

@@ -14,7 +14,8 @@ EVENT = 0
 AFTER_OUTPUT = 1  # It comes after what was printed before it.
 IN_ORDER = 2  # And before what follows, so the rank waits for a dot.
 QUESTION = 3  # The rank waits for the answer.
-KEEPER = b"keeper"  # Stands where a rank's number does, in a keeper's own events.
+SOURCE = struct.Struct("!i")  # Ends a keeper's message. Each frame would be encrypted on its own.
+KEEPER = -1  # Stands where a rank's number does, in a keeper's own events.
 _MORE, _READABLE = int(zmq.SNDMORE), int(zmq.POLLIN)  # Combining zmq's enums is slower than a send.
 
 
@@ -36,10 +37,9 @@ def connect(
     return socket
 
 
-def send(socket: zmq.Socket[Any], *frames: bytes) -> None:
-    for frame in frames[:-1]:
-        socket.send(frame, _MORE)
-    socket.send(frames[-1])
+def send(socket: zmq.Socket[Any], address: bytes, data: bytes) -> None:
+    socket.send(address, _MORE)
+    socket.send(data)
 
 
 def has_message(socket: zmq.Socket[Any]) -> bool:

@@ -67,6 +67,8 @@ class Disputes:
         self._copies = copies
 
     def __bool__(self) -> bool:
+        if not (self.twins or self.strays):
+            return bool(self.names)
         self.twins = {twin: why for twin, why in self.twins.items() if twin.get() is not None}
         self.strays = {twin: name for twin, name in self.strays.items() if twin.get() is not None}
         return bool(self.names or self.twins or self.strays)

@@ -166,8 +166,11 @@ class RankNames:
         """It is kept until the name is bound, so that what a look does to it is not lost."""
         self._lent[name] = stamp, value
 
+    def lending(self, request: m.Run) -> contextlib.AbstractContextManager[None]:
+        return self._lending(request) if self._lent else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def lending(self, request: m.Run) -> Iterator[None]:
+    def _lending(self, request: m.Run) -> Iterator[None]:
         lent = {name: v for name, (stamp, v) in self._lent.items() if stamp == request.stamp}
         before = {name: scopes.look_up(name, self.namespace) for name in lent}
         for name, value in lent.items():
