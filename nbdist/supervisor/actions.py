@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from nbdist.supervisor.deadlock import Wait
 from nbdist.supervisor.events import Order
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """All that happened to a call. `report` turns it into the one error that its caller sees."""
 
@@ -33,14 +34,14 @@ class Outcome:
 # A call's life
 
 
-@dataclass(frozen=True)
+@frozen
 class Begin:
     call: int
     ranks: tuple[int, ...]
     is_look: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Resume:
     """A job that was set aside has its ranks again."""
 
@@ -48,7 +49,7 @@ class Resume:
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Deliver:
     """Leads to `Handed` and `Delivered`, or to `Finished` with an error."""
 
@@ -56,7 +57,7 @@ class Deliver:
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     """Leads to `Handed` and `Ran`, and to `Finished` if the value follows."""
 
@@ -64,20 +65,20 @@ class Run:
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen
 class CancelTransfer:
     call: int
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Release:
     """Let the caller go on. It comes once for each call, and may come well before `End`."""
 
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@frozen
 class End:
     call: int
 
@@ -85,20 +86,20 @@ class End:
 # To the user
 
 
-@dataclass(frozen=True)
+@frozen
 class Say:
     call: int
     text: str
     urgent: bool = False  # It follows all that the ranks have printed, and may be a repeat.
 
 
-@dataclass(frozen=True)
+@frozen
 class ShowStatus:
     call: int
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ShowPrompt:
     call: int
     rank: int
@@ -108,32 +109,32 @@ class ShowPrompt:
 # To the cluster
 
 
-@dataclass(frozen=True)
+@frozen
 class Ask:
     ask: int
     rank: int
     request: m.Request[Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class Tell:
     rank: int
     request: m.Request[Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class Kill:
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ForgetNames:
     """The rank's variables are gone."""
 
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Spawn:
     """Start a dead rank's successor. If the answer is an error, no process is left."""
 
@@ -142,12 +143,12 @@ class Spawn:
     touched: frozenset[str]  # The survivors changed these, so the notebook's copies are stale.
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckLinks:
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Wake:
     """Send a `Tick` at this time, in place of any that was asked for before."""
 

@@ -12,6 +12,7 @@ from nbdist.output.transcript import Transcript
 from nbdist.supervisor.actions import Outcome
 from nbdist.supervisor.events import Order
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import frozen
 from nbdist.wire.parcel import Package
 
 ANY_RANK = -1
@@ -20,7 +21,7 @@ Runs = dict[int, tuple[m.Run, tuple[Package, ...]]]
 _JOB_SECONDS = 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Purpose:
     """What another kernel must know to take over a user's call."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 from typing import Any
 
 from nbdist.wire import messages as m
+from nbdist.wire.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Order:
     """What the machine knows of a call. Its code and values stay with the shell."""
 
@@ -34,29 +34,29 @@ class Cause(enum.Enum):
     UNWANTED = "a cancellation"
 
 
-@dataclass(frozen=True)
+@frozen
 class Tick:
     now: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Submitted:
     order: Order
 
 
-@dataclass(frozen=True)
+@frozen
 class Stopped:
     calls: tuple[int, ...] | None  # None is all that run or are queued.
     cause: Cause
 
 
-@dataclass(frozen=True)
+@frozen
 class Paused:
     call: int | None  # None is the one that runs.
     paused: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Handed:
     """The call's data has arrived, and the rank's main thread has the request."""
 
@@ -64,21 +64,21 @@ class Handed:
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Delivered:
     call: int
     rank: int
     receipt: m.Receipt
 
 
-@dataclass(frozen=True)
+@frozen
 class Ran:
     call: int
     rank: int
     done: m.Done
 
 
-@dataclass(frozen=True)
+@frozen
 class Finished:
     """The rank's value has been collected, or else its part of the call failed outside its code."""
 
@@ -87,7 +87,7 @@ class Finished:
     error: Exception | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Answered:
     """To an `Ask` or a `Spawn`. A rank that dies first never answers."""
 
@@ -97,37 +97,37 @@ class Answered:
     error: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Prompted:
     rank: int
     prompt: m.Prompt
 
 
-@dataclass(frozen=True)
+@frozen
 class Held:
     rank: int
     held: m.Held
 
 
-@dataclass(frozen=True)
+@frozen
 class Died:
     rank: int
     death: m.Died
 
 
-@dataclass(frozen=True)
+@frozen
 class LinksChecked:
     cut: str  # Which host cannot reach which, if any.
 
 
-@dataclass(frozen=True)
+@frozen
 class Faulted:
     """The supervisor's own code raised, and the shell has ended every call."""
 
     error: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Broke:
     """The pool was stopped, or its controller is gone."""
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from numbers import Integral
 
 from nbdist.errors import SpecError
+from nbdist.wire.frozen import frozen
 from nbdist.wire.messages import Request, Urgent
 from nbdist.wire.parcel import Label
 
@@ -40,7 +41,7 @@ def list_names(names: Collection[str]) -> str:
     return shown + f" and {len(names) - _LISTED_NAMES} more" * (len(names) > _LISTED_NAMES)
 
 
-@dataclass(frozen=True)
+@frozen
 class Slot:
     """The memory of one snapshot: a part for each rank, and one that each host's ranks share."""
 
@@ -53,7 +54,7 @@ class Slot:
         return sum(self.sizes.values())
 
 
-@dataclass(frozen=True)
+@frozen
 class Record:
     name: str
     slot: Slot
@@ -94,7 +95,7 @@ class Record:
         return list_names(self.names) + (" before any optimizer step" if self.steps == 0 else steps)
 
 
-@dataclass(frozen=True)
+@frozen
 class Catalog:
     version: int = 0
     records: tuple[Record, ...] = ()  # The latest comes last.
@@ -139,7 +140,7 @@ def newest(catalogs: Iterable[Catalog]) -> Catalog:
     return max(catalogs, key=lambda catalog: catalog.version, default=Catalog())
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     """On a snapshot that was taken or restored."""
 
@@ -150,14 +151,14 @@ class Report:
 # To a keeper
 
 
-@dataclass(frozen=True)
+@frozen
 class SyncCatalog(Urgent[Catalog]):
     """It takes this one if it is newer, and answers with the one that it then has."""
 
     catalog: Catalog = field(default_factory=Catalog)
 
 
-@dataclass(frozen=True)
+@frozen
 class OpenPart(Request[str]):
     """The answer is a path to the memory. Only the spare slot's parts are made if missing."""
 
@@ -165,7 +166,7 @@ class OpenPart(Request[str]):
     part: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Inherit(Urgent[None]):
     """A new keeper takes over an earlier one's snapshots."""
 
@@ -173,6 +174,6 @@ class Inherit(Urgent[None]):
     parts: Mapping[OpenPart, Label]
 
 
-@dataclass(frozen=True)
+@frozen
 class Bequeath(Urgent[Inherit]):
     """The keeper is about to end. From now on its snapshots stay as they are."""

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from nbdist.devices.selection import name_ranks
 from nbdist.values import kinds
 from nbdist.wire import objects
+from nbdist.wire.frozen import frozen
 from nbdist.wire.objects import ATOMS, Form
 from nbdist.wire.offers import Path
 
 _PARTS, _ITEMS = 50_000, 2000  # A longer list is data, whose items are not followed one by one.
 
 
-@dataclass(frozen=True)
+@frozen
 class Summary:
     """One rank's value of a name."""
 
@@ -39,7 +40,7 @@ class Part(NamedTuple):
     body: Any = None  # A class's attributes, which a pickle leaves out where the class is known.
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer:
     summaries: dict[str, Summary]
     buffers: Sequence[Any] = ()  # A pickle of two dicts by name: values, and their parts by path.
@@ -49,7 +50,7 @@ class Answer:
     known: Sequence[str] = field(default_factory=tuple)  # All its names, if it lacks one.
 
 
-@dataclass(frozen=True)
+@frozen
 class Variable:
     """A row of `%nbdist who`, for one rank."""
 

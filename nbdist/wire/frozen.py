@@ -1,10 +1,49 @@
-"""Changed copies of frozen dataclasses, for the path that every call takes."""
+"""Dataclasses that are never changed, for the paths that every start and every call take."""
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_):
+        return lambda decorator: decorator
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def frozen(cls: type[T]) -> type[T]:
+    """Only mypy keeps it from changing.
+
+    `dataclass(frozen=True)` compiles six methods for each class. With over a hundred kinds of
+    message and event, that would be a twentieth of a pool's start.
+    """
+    shared = {"__eq__": _equals, "__hash__": _hash, "__repr__": _repr}
+    for name in shared.keys() - vars(cls).keys():
+        setattr(cls, name, shared[name])
+    cls.__doc__ = cls.__doc__ or cls.__name__  # Or else it is made from the signature.
+    return dataclass(eq=False, repr=False)(cls)
+
+
+def _values(record: Any) -> tuple[Any, ...]:
+    return tuple(getattr(record, f.name) for f in record.__dataclass_fields__.values() if f.compare)
+
+
+def _equals(record: Any, other: Any) -> bool:
+    return type(record) is type(other) and _values(record) == _values(other)
+
+
+def _hash(record: Any) -> int:
+    return hash(_values(record))
+
+
+def _repr(record: Any) -> str:
+    parts = (f"{name}={value!r}" for name, value in vars(record).items())
+    return f"{type(record).__name__}({', '.join(parts)})"
 
 
 def evolve(record: T, /, **changes: Any) -> T:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import struct
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Any
 
 from nbdist.devices.device import Device
+from nbdist.wire.frozen import frozen
 
 SPEC_VARIABLE = "NBDIST_SPEC"  # In the environment, since a command line is public.
 OWNER = b"nbdist-owner"  # The notebook's address on the controller's queues.
@@ -25,7 +26,7 @@ def keeper_address(host: int) -> bytes:
     return f"nbdist-keeper-{host}".encode()
 
 
-@dataclass(frozen=True)
+@frozen
 class HostSpec:
     host: int
     connection: dict[str, Any]  # ipyparallel's connection information for engines.
@@ -50,7 +51,7 @@ class HostSpec:
         return cls(**json.loads(text))
 
 
-@dataclass(frozen=True)
+@frozen
 class RankSpec:
     rank: int
     local_rank: int

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from nbdist.wire.frozen import frozen
 from nbdist.wire.messages import Urgent
 
 HOST = "cpu"
@@ -24,7 +25,7 @@ class Part(enum.Enum):
     OBJECTS = "Python objects"
 
 
-@dataclass(frozen=True)
+@frozen
 class Holder:
     """What one variable keeps on one device, apart from what an earlier one keeps too."""
 
@@ -50,7 +51,7 @@ class Holder:
         return describe_parts({part.value: size for part, size in self.parts.items()})
 
 
-@dataclass(frozen=True)
+@frozen
 class Census:
     device: str
     holders: tuple[Holder, ...]  # The largest first.
@@ -65,7 +66,7 @@ class Census:
     cpu_seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class TakeCensus(Urgent[Census]):
     """For the side thread."""
 

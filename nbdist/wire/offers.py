@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
+
+from nbdist.wire.frozen import frozen
 
 Path = tuple[Any, ...]  # The keys that lead to an object inside a value.
 
@@ -11,7 +13,7 @@ Path = tuple[Any, ...]  # The keys that lead to an object inside a value.
 GLANCE_OBJECTS, GLANCE_BYTES = 64, 1 << 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Offer:
     """A notebook name that a rank may take, or whose objects changed. Stamps number the calls."""
 
@@ -37,7 +39,7 @@ class Offer:
     was_edited: bool = False  # Its last value was, after the rank assigned its own.
 
 
-@dataclass(frozen=True)
+@frozen
 class Fetched:
     """The notebook has this name from a fetch, and its objects go by these numbers."""
 
@@ -50,7 +52,7 @@ class Fetched:
     is_work: bool  # The rank had assigned it or changed it.
 
 
-@dataclass(frozen=True)
+@frozen
 class Watch:
     """What a call can reach, and so what the rank looks at afterwards."""
 
@@ -67,7 +69,7 @@ class Watch:
     is_batch: bool = False  # One of a map's many.
 
 
-@dataclass(frozen=True)
+@frozen
 class Inside:
     """What of the notebook's a rank's value holds, so that a change to it matters to that value."""
 
@@ -77,7 +79,7 @@ class Inside:
     homes: frozenset[str]  # The user's modules in it, and their classes and functions.
 
 
-@dataclass(frozen=True)
+@frozen
 class Introduction:
     """What a notebook must know of a rank that it did not start."""
 
@@ -89,7 +91,7 @@ class Introduction:
     job: tuple[int, frozenset[str]] | None  # The stamp of the call that runs, and its names.
 
 
-@dataclass(frozen=True)
+@frozen
 class NamesReport:
     """What a call did to a rank's names. Mutable objects go by the notebook's numbers for them."""
 

@@ -17,11 +17,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from nbdist.wire import ring
+from nbdist.wire.frozen import frozen
 from nbdist.wire.remote_memory import Place
 
 MAPPED_BYTES = 1 << 20  # A smaller buffer is cheaper to copy than to map.
@@ -41,7 +41,7 @@ Buffer = bytearray | memoryview
 Span = tuple[int, int, int]  # A segment's index, an offset and a size.
 
 
-@dataclass(frozen=True)
+@frozen
 class Label:
     """Where one segment is: here in `data`, at `path` or `place`, or else sent in pieces."""
 
@@ -52,7 +52,7 @@ class Label:
     place: Place | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Parcel:
     labels: tuple[Label, ...]
     spans: tuple[tuple[Span, ...], ...]  # For each buffer, its stripes.

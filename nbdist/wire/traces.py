@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
+from nbdist.wire.frozen import frozen
 from nbdist.wire.messages import Request, Urgent
 from nbdist.wire.traffic import Frame
 
@@ -33,7 +34,7 @@ class Ending(enum.Enum):
     FAILED = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Exchange:
     """A collective or a message."""
 
@@ -43,7 +44,7 @@ class Exchange:
     end: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Stall:
     """Calls that made Python wait for the GPU, which then had nothing queued."""
 
@@ -53,7 +54,7 @@ class Stall:
     stack: tuple[Frame, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class RankTrace:
     start: float
     end: float
@@ -72,22 +73,22 @@ class RankTrace:
     events: bytes = b""  # Those of a Chrome trace, with commas between, gzipped.
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadClock(Urgent[float]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class RecordsJob(Urgent[bool]):
     """Whether a running job's window is still to fill."""
 
 
-@dataclass(frozen=True)
+@frozen
 class StopTrace(Request[None]):
     """For the main thread, which alone can stop the profiler."""
 
 
-@dataclass(frozen=True)
+@frozen
 class TakeTrace(Urgent[RankTrace | str | None]):
     """For the side thread, once the recording has ended. Text says why it could not be made."""
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import timedelta
+
+from nbdist.wire.frozen import frozen
 
 NEW_GROUP = "new_group"  # Making a group is counted as a collective of this imaginary group.
 ANYONE = -1
 
 
-@dataclass(frozen=True)
+@frozen
 class GroupSpec:
     """Enough to make a sub-group again under its old name."""
 
@@ -21,7 +23,7 @@ class GroupSpec:
     description: str | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Traffic:
     """Counts since the groups were last built. Groups go by name, peers by global rank."""
 
@@ -44,7 +46,7 @@ class Traffic:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Operation:
     """A recent collective, as the flight recorder saw it."""
 
@@ -56,7 +58,7 @@ class Operation:
     root: int | None = None  # Its `src` or `dst` in the group, known only while the rank is in it.
 
 
-@dataclass(frozen=True)
+@frozen
 class Frame:
     filename: str
     line: int
@@ -64,7 +66,7 @@ class Frame:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Snapshot:
     """Where a rank is, as its side thread sees it."""
 

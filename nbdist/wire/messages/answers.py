@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from nbdist.wire.frozen import frozen
 from nbdist.wire.offers import NamesReport
 from nbdist.wire.parcel import Parcel
 from nbdist.wire.traffic import GroupSpec, Operation, Traffic
 
 
-@dataclass(frozen=True)
+@frozen
 class Identity:
     pid: int
     uuid: str | None  # Of the GPU that CUDA really gave the rank.
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     kind: str
     message: str
@@ -30,7 +31,7 @@ class Failure:
     handling: Failure | None = None  # Its own error, whose `except` or `finally` was cut short.
 
 
-@dataclass(frozen=True)
+@frozen
 class Changed:
     """What a look has done to a job's models."""
 
@@ -38,7 +39,7 @@ class Changed:
     hooks: bool = False  # DDP has lost its own.
 
 
-@dataclass(frozen=True)
+@frozen
 class Done:
     traffic: Traffic
     value: Parcel | None = None
@@ -58,7 +59,7 @@ class Done:
         return self.value is not None and not self.value.is_inline
 
 
-@dataclass(frozen=True)
+@frozen
 class Receipt:
     taken: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
@@ -67,7 +68,7 @@ class Receipt:
     restored: frozenset[int] = frozenset()  # Those that it had changed, and that were overwritten.
 
 
-@dataclass(frozen=True)
+@frozen
 class Pace:
     """How a call has been stepping. The times are seconds from now."""
 
@@ -76,13 +77,13 @@ class Pace:
     overdue_in: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     groups: tuple[GroupSpec, ...] = ()
     group_count: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Accumulation:
     """The gradients that an FSDP2 model has yet to reduce."""
 
@@ -90,26 +91,26 @@ class Accumulation:
     cut_short: bool  # The model was in a forward or backward pass.
 
 
-@dataclass(frozen=True)
+@frozen
 class Checksums:
     sums: dict[str, bytes]  # By name: a model, then what trains it.
     sharded: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Settled:
     notes: tuple[str, ...] = ()
     checksums: dict[str, Checksums] = field(default_factory=dict)  # Of each DDP model's weights.
     accumulations: dict[str, tuple[Accumulation, ...]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Rescued:
     way_back: str  # For the user. Empty if there is no training state.
     traffic: Traffic
 
 
-@dataclass(frozen=True)
+@frozen
 class Holdings:
     torch_bytes: int | None
     cupy_bytes: int | None

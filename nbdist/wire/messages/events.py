@@ -5,23 +5,23 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from nbdist.devices.device import Device
+from nbdist.wire.frozen import frozen
 from nbdist.wire.launch import Address
 from nbdist.wire.messages.requests import Publish
 from nbdist.wire.traffic import Traffic
 
 
-@dataclass(frozen=True)
+@frozen
 class Reply:
     ask: int
     value: Any = None
     error: str = ""  # A fault in nbdist's own handling, as a traceback.
 
 
-@dataclass(frozen=True)
+@frozen
 class Hello:
     """A keeper's greeting, which it repeats as its sign of life."""
 
@@ -35,13 +35,13 @@ class Hello:
     infiniband: tuple[str, ...] = ()  # Interfaces that it has and does not use.
 
 
-@dataclass(frozen=True)
+@frozen
 class Printed:
     stream: str
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Prompt:
     text: str
     password: bool = False
@@ -49,7 +49,7 @@ class Prompt:
     interrupted: int = 0  # The stamp of the last call that the rank had been told to stop.
 
 
-@dataclass(frozen=True)
+@frozen
 class Held:
     """The call stands at a step boundary, and the main thread takes requests meanwhile."""
 
@@ -59,7 +59,7 @@ class Held:
     traffic: Traffic
 
 
-@dataclass(frozen=True)
+@frozen
 class Logged:
     step: float | None
     values: dict[str, float]
@@ -67,7 +67,7 @@ class Logged:
     count: int = 0  # How often the item had logged before.
 
 
-@dataclass(frozen=True)
+@frozen
 class Logs:
     data: bytes  # The fields of each Logged as a tuple, pickled one after the other.
 
@@ -77,12 +77,12 @@ class Logs:
             yield Logged(*pickle.load(stream))
 
 
-@dataclass(frozen=True)
+@frozen
 class Note:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Died:
     exit_code: int | None  # Negative for a signal. None if the whole host is lost.
     last_output: str = ""  # Or why the host is lost.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from nbdist.wire.frozen import frozen
 from nbdist.wire.launch import Address
 from nbdist.wire.messages.answers import (
     Done,
@@ -25,7 +26,7 @@ class Request(Generic[T]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Surroundings:
     """What changed in the notebook's process since the rank last heard."""
 
@@ -44,7 +45,7 @@ class Reloading(NamedTuple):
 _NO_RELOADING, _NO_WATCH = Reloading(), Watch()
 
 
-@dataclass(frozen=True)
+@frozen
 class Deliver(Request[Receipt]):
     offers: tuple[Offer, ...] = ()
     parcels: tuple[Parcel, ...] = ()  # As `wire.sharing` writes it.
@@ -57,7 +58,7 @@ class Deliver(Request[Receipt]):
     cleared: tuple[str, ...] = ()  # The modules' functions whose caches the notebook has cleared.
 
 
-@dataclass(frozen=True)
+@frozen
 class Cell:
     source: str  # Plain Python, padded so that its lines have the editor's numbers.
     filename: str
@@ -67,7 +68,7 @@ class Cell:
     trace: str = ""  # The key that its trace is taken by.
 
 
-@dataclass(frozen=True)
+@frozen
 class Run(Request[Done]):
     """Run a cell, or else the function that the parcels hold."""
 
@@ -86,72 +87,72 @@ class Run(Request[Done]):
     is_look: bool = False  # It runs while a job is held.
 
 
-@dataclass(frozen=True)
+@frozen
 class GoOn(Request[None]):
     number: int  # Of the `Held` that it ends.
 
 
-@dataclass(frozen=True)
+@frozen
 class Ping(Request[Identity]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Leave(Request[Layout]):
     """Give up the process groups, and say which there were."""
 
     after_a_death: bool = False  # Look at the training state meanwhile, for a `Rescue`.
 
 
-@dataclass(frozen=True)
+@frozen
 class OpenStore(Request[Address]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Join(Request[None]):
     store: Address
     layout: Layout
 
 
-@dataclass(frozen=True)
+@frozen
 class Rescue(Request[Rescued]):
     """All ranks together take a snapshot of the survivors' training state."""
 
     replaced: frozenset[int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Settle(Request[Settled]):
     """Ends a repair."""
 
     resets: bool  # Clear the models' steps first.
 
 
-@dataclass(frozen=True)
+@frozen
 class DropGradients(Request[None]):
     models: frozenset[str]  # As `Settled.accumulations` names them.
 
 
-@dataclass(frozen=True)
+@frozen
 class ListTouched(Request[frozenset[str]]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class MarkLost(Request[None]):
     names: frozenset[str]
     stamp: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Forget(Request[None]):
     """Drop what a map or an executor kept on the rank. None is all of it."""
 
     key: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Publish(Request[None]):
     """A Jupyter message: a display or comm message from a rank, or a comm message to it."""
 

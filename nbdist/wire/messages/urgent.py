@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from nbdist.devices.readings import Reading
+from nbdist.wire.frozen import frozen
 from nbdist.wire.launch import Address, RankSpec
 from nbdist.wire.messages.answers import (
     Holdings,
@@ -23,47 +22,47 @@ class Urgent(Request[T]):
 # To a rank's side thread
 
 
-@dataclass(frozen=True)
+@frozen
 class Probe(Urgent[Snapshot]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Locate(Urgent[tuple[Frame, ...]]):
     """Asks only for the main thread's stack, and leaves the flight recorder alone."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Pulse(Urgent[None]):
     """Asks only for a sign of life. Unlike a probe, it is safe while groups are rebuilt."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Weigh(Urgent[Holdings]):
     """Reads the allocators' counters."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Introduce(Urgent[Introduction]):
     """Another notebook takes over."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ListNames(Urgent[list[str]]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class FreeCache(Urgent[None]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Interrupt(Urgent[None]):
     stamp: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Hold(Urgent[Pace]):
     """Hold the call at each boundary from its `least`th step on, or with None, no more."""
 
@@ -71,17 +70,17 @@ class Hold(Urgent[Pace]):
     least: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Abort(Urgent[None]):
     """Break the process groups, which frees a main thread that waits in one."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer(Urgent[None]):
     text: str | None  # None is the end of input.
 
 
-@dataclass(frozen=True)
+@frozen
 class Fetch(Urgent[bytes]):
     segment: str
     offset: int
@@ -91,7 +90,7 @@ class Fetch(Urgent[bytes]):
 # To a keeper or a side thread
 
 
-@dataclass(frozen=True)
+@frozen
 class Piece(Urgent[Label | None]):
     """Part of a segment. A keeper answers where it put it, or None if it has no room."""
 
@@ -101,7 +100,7 @@ class Piece(Urgent[Label | None]):
     data: bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Release(Urgent[None]):
     segments: tuple[str, ...]
 
@@ -109,34 +108,34 @@ class Release(Urgent[None]):
 # To a keeper
 
 
-@dataclass(frozen=True)
+@frozen
 class Spawn(Urgent[int]):
     spec: RankSpec
 
 
-@dataclass(frozen=True)
+@frozen
 class Kill(Urgent[None]):
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen
 class EndRanks(Urgent[None]):
     """And all that they have started."""
 
 
-@dataclass(frozen=True)
+@frozen
 class FindChange(Urgent[str]):
     """The answer is a file that a fresh keeper would load otherwise, or is empty."""
 
     sys_path: tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Sample(Urgent[dict[int, Reading]]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Knock(Urgent[set[Address]]):
     """The answer has those of these beacons that the host can reach."""
 
