@@ -64,6 +64,7 @@ class Account:
     versions: dict[int, int] = field(default_factory=dict)  # Of those that it has.
     changed: set[int] = field(default_factory=set)
     parted: dict[int, Parting] = field(default_factory=dict)
+    unfetched: dict[int, str] = field(default_factory=dict)  # This name came as other objects.
 
     # Names, mostly with a stamp.
     settled: dict[str, int] = field(default_factory=dict)  # Earlier assignments are old news.
@@ -219,6 +220,7 @@ class Account:
     def _forget(self, numbers: frozenset[int], stamp: int) -> None:
         for number in numbers:
             self.versions.pop(number, None)
+            self.unfetched.pop(number, None)
             if number in self.changed:
                 self.parted[number] = Parting(stamp, had_changed=True)
         self.changed -= numbers

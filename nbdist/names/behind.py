@@ -19,6 +19,10 @@ _IN_MODULE = (
     "the ranks have since changed theirs. A `%%prun --out NAME` cell that ends with `{name}` "
     "brings it here"
 )
+_UNFETCHED = (
+    "the ranks have since changed it through `{other}`, which the fetch brought as new objects. "
+    "Take it from `{other}`"
+)
 _SEPARATE = (
     "`{name}` shares memory with {other} in the notebook, but the ranks have two copies, and "
     "changed only that one. Make `{name}` again on the ranks, or from a copy in the notebook"
@@ -44,9 +48,11 @@ def why_behind(ledger: Ledger, name: str, jobs: Collection[int], *, was_rebound:
         return f"a job is working on the ranks' own. {_WAY.format(name=name)}"
     if home := _imported_from(ledger, name):
         return _IN_MODULE.format(name=scopes.shown(home))
-    if other := _changed_part(ledger, name, is_known=bool(is_known)):
+    shared = _changed_parts(ledger, name, is_known=bool(is_known))
+    if other := next((one for one in _holders(ledger, shared) if done_since(ledger, one)), ""):
         return f"the ranks have since changed it through `{other}`. {_WAY.format(name=other)}"
-    return ""
+    fetched = (a.unfetched[n] for a in ledger.accounts for n in shared & a.unfetched.keys())
+    return next((_UNFETCHED.format(other=other) for other in fetched), "")
 
 
 def _is_set_on_ranks(ledger: Ledger, name: str) -> bool:
@@ -109,11 +115,11 @@ def _is_in_a_job(ledger: Ledger, name: str, jobs: Collection[int]) -> bool:
     return False
 
 
-def _changed_part(ledger: Ledger, name: str, *, is_known: bool) -> str:
-    """Another name that the ranks changed, and whose objects or memory this value shares."""
+def _changed_parts(ledger: Ledger, name: str, *, is_known: bool) -> set[int]:
+    """The objects that the ranks changed, and that this value holds or shares memory with."""
     changed = set().union(*(account.changed for account in ledger.accounts))
     if not (changed and ledger.is_notebooks(name)):
-        return ""
+        return set()
     by_id = ledger.observer.table.by_id
     inside = reach([ledger.observer.value(name)], NEAR)
     for base in list(map(base_of, inside.values())):  # A view reads only its own part of it.
@@ -123,7 +129,7 @@ def _changed_part(ledger: Ledger, name: str, *, is_known: bool) -> str:
     if not shared and (layouts := list(filter(None, map(layout_of, inside.values())))):
         regions = _regions(ledger, changed - own)
         shared = {n for layout in layouts for n in regions.overlapped_by(layout, or_equal=True)}
-    return next((other for other in _holders(ledger, shared) if done_since(ledger, other)), "")
+    return shared
 
 
 def stale_views(ledger: Ledger, names: Collection[str], ranks: Iterable[int]) -> list[str]:

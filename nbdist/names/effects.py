@@ -300,8 +300,13 @@ class _Reading(Aliases):
             keys = list(self._keywords(call))
             for argument in call.args:
                 keys += self._keys(argument)
-        elif name in ("train", "eval") and kinds.is_module(owner.value) and not owner.inside:
+        elif name in ("train", "eval") and owner.inside:
+            self._write([owner], "training", False, is_attribute=True)
+        elif name in ("train", "eval") and kinds.is_module(owner.value):
             self._observer.set_mode(owner.value, sure)
+        elif name == "apply" and call.args and kinds.is_module(owner.value):
+            if users_code.is_users(function := self._exact(call.args[0])):
+                self._follow(function, [owner._replace(inside=True)], _NO_ARGUMENTS, sure=False)
         elif (
             name == "zero_grad" and self._depth == 0 and "backward" not in self._program.attributes
         ):
@@ -312,7 +317,9 @@ class _Reading(Aliases):
         elif name == "requires_grad_":
             tensors = [owner] if owner.inside else parameters_of(owner.value) or [owner]
             self._write(tensors, REQUIRES_GRAD, sure, is_attribute=True)
-        elif _MAY_RESET.fullmatch(name) or _is_in_place(call):
+        elif _is_in_place(call):
+            keys = [GONE]
+        elif _MAY_RESET.fullmatch(name):
             self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
         self._write_keys([owner], keys, sure)
 

@@ -41,7 +41,8 @@ class Arrival:
         self._changes: list[tuple[Any, Any]] = []  # One of the notebook's objects, and its body.
         self._spared: set[int] = set()  # The ids of those that the ranks do not have as they are.
         self._edited: dict[Node, bytes] = {}  # With their digests before the fetch.
-        self._displaced: dict[str, list[Node]] = {}  # Edited, and a new object takes their place.
+        self._left: dict[str, list[Node]] = {}  # By name. New objects take their place.
+        self._displaced: dict[str, list[Node]] = {}  # Those of them that had been edited.
         self._senders = senders
         self._observer.epoch += 1
         for rank in sorted({rank for ranks in senders.values() for rank in ranks}):
@@ -62,7 +63,9 @@ class Arrival:
         pairs = self._pair(rank, {name: parts[name] for name in agreed})
         found = {name: {path: part.value for path, part in parts[name].items()} for name in values}
         for name in values:
-            self._displaced.setdefault(name, []).extend(self._left_over(rank, parts[name], pairs))
+            left = self._left_over(parts[name], pairs)
+            self._left.setdefault(name, []).extend(left)
+            self._displaced.setdefault(name, []).extend(self._undone(rank, left))
         if pairs:
             values, found = self._relink(rank, values, found, pairs)
         for name, value in values.items():
@@ -97,11 +100,14 @@ class Arrival:
                             pair(parts[name][path], olds[path])
         return list(pairs.values())
 
-    def _left_over(self, rank: int, parts: Parts, pairs: list[tuple[Part, Any]]) -> list[Node]:
-        """The notebook's objects that take nothing in, and whose last edits the rank lacks."""
+    def _left_over(self, parts: Parts, pairs: list[tuple[Part, Any]]) -> list[Node]:
+        """The notebook's objects whose twins came, and that take nothing in."""
         paired, by_number = {id(old) for _, old in pairs}, self._observer.table.by_number
         known = filter(None, (by_number.get(n) for part in parts.values() for n in part.numbers))
-        nodes = [node for node in known if node.id not in paired and node.form is not Form.CODE]
+        return [node for node in known if node.id not in paired and node.form is not Form.CODE]
+
+    def _undone(self, rank: int, nodes: list[Node]) -> list[Node]:
+        """Those with edits that the rank lacks, and that will never reach it."""
         edited = self._unsent(rank, nodes)
         settings = self._settings([node.get() for node in nodes]) if edited else ()
         for node in (node for node in edited if node.id in settings):
@@ -213,6 +219,8 @@ class Arrival:
             self._namespace[name] = PerRank(items, senders) if senders[1:] else items[0]
             _fetched.update({id(item): item for item in items if _is_training_state(item)})
             ranks = [rank for rank, answer in self._answers.items() if name in answer.linked]
+            for account in map(self._ledger.accounts.__getitem__, ranks):
+                account.unfetched.update({node.number: name for node in self._left[name]})
             binding = self._ledger.take_fetched(name, ranks)
             for rank in ranks:
                 if look := look_for(binding, rank):
@@ -238,12 +246,20 @@ class Arrival:
         ]
 
     def _is_assigned_since(self, name: str) -> bool:
-        """Whether what came is only the notebook's own earlier value."""
+        """Whether the notebook has since assigned what came, or edited an object that it ousts."""
         rank, *others = self._senders[name]
         account, binding = self._ledger.accounts[rank], self._observer.current(name)
         is_copy = name in account.taken and name not in self._answers[rank].worked
         is_newer = binding is None or binding.bound > account.settled.get(name, 0)
+        look = look_for(binding, rank)
+        if look and look.root and name in account.assigned and not self._is_in(look.root, name):
+            self._observer.refresh(look.group)
+            if look.edited() > account.assigned[name]:
+                return True
         return is_copy and is_newer and not others and name in self._namespace
+
+    def _is_in(self, node: Node, name: str) -> bool:
+        return self._values[name, self._senders[name][0]] is node.get()
 
     def _numbers(self, parts: dict[Path, Any]) -> dict[Path, tuple[int, int]]:
         """Of the objects that are now as the rank's. The notebook's own class did not come."""

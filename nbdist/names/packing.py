@@ -123,6 +123,7 @@ class Packer:
             weights=look.weights,
             lenders=lenders,
             from_out=name in self._from_out,
+            from_others=bool(binding.sources) and rank not in binding.sources,
             is_scattered=name in self._observer.scattered,
             as_imported=self._scope.modules.unchanged_keys(name),
             was_edited=name in account.outdated,

@@ -71,7 +71,7 @@ def after_error(program: Program, point: Point, ran: Ran) -> Ran:
         if step.end < point or (catcher and catcher not in step.blocks):
             return kept + ran[index:]
         point = step.end
-        if any(block.is_final for block in step.blocks):
+        if any(block.follows for block in step.blocks):
             kept.append((step, doubts))
     return kept
 
@@ -92,8 +92,9 @@ def _is_at(call: ast.Call, points: tuple[Point, ...]) -> bool:
 
 def _may_skip(program: Program, step: Step, start: Point, end: Point) -> bool:
     """Whether a `return`, `break` or `continue` on the way can jump over it."""
+    tries = [block.follows for block in step.blocks if block.follows]
     return any(
         end == END if loop is None else loop in step.blocks and end >= loop.end
         for point, loop in program.exits
-        if start < point < step.end
+        if start < point < step.end and not any(point in part for part in tries)
     )

@@ -37,7 +37,7 @@ class Block:
     counter: str = ""  # The loop's variable.
     counts_up: bool = False
     catches: bool = False  # An error inside it is handled at its end.
-    is_final: bool = False  # It runs though an error is passing.
+    follows: Block | None = None  # As a `finally`, it runs however that block is left.
 
     def __contains__(self, point: Point) -> bool:
         return self.start <= point <= self.end
@@ -294,7 +294,8 @@ class _Flattener:
                 self._branch(body, None if handlers else _ALWAYS, catches=bool(handlers))
                 for part in (*(handler.body for handler in handlers), orelse):
                     self._branch(part)
-                self._branch(final, _ALWAYS, is_final=True)
+                if final:
+                    self._branch(final, _ALWAYS, follows=Block(_start(node), _start(final[0])))
             case ast.With(items, body):
                 self.visit_all(items)
                 self._call_each(items, "__enter__", body[0])

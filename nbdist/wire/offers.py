@@ -33,6 +33,7 @@ class Offer:
     forced: bool = False
     follows_forced: bool = False  # It shares parameters with a name that is being pushed.
     from_out: bool = False
+    from_others: bool = False  # It was fetched from other ranks only.
     is_scattered: bool = False
     is_lent: bool = False  # It is for one look, and must not reach the job.
     as_imported: frozenset[Any] | None = None  # Of a module's variable, the keys that still are.

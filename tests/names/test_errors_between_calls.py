@@ -30,6 +30,7 @@ def empty_log(kernel):
         ("with contextlib.suppress(Exception): attempt(size)", [2]),
         ("try: carefully(size)\n  except Exception: pass", []),
         ("try: pool.run(trial, size)\n  except Exception: pass\n  log.clear()", []),
+        ("try: pool.run(trial, size)\n  except Exception: continue\n  finally: log.clear()", []),
     ],
 )
 def test_a_reset_that_a_failed_call_skipped_does_not_arrive(kernel, body, left):

@@ -198,3 +198,41 @@ def test_a_setting_still_arrives_after_its_holders_came_per_rank(kernel):
     kernel.run("rates['lr'] = 2")
     assert "undid" not in kernel.run("%nbdist fetch run").text
     assert kernel.ranks("run['rates']") == [{"lr": 2}] * 2
+
+
+def test_an_edit_to_one_ranks_value_leaves_the_others_theirs(kernel):
+    kernel.run("%%prun\ncurve = {'loss': [rank]}")
+    kernel.run("%nbdist fetch curve --ranks 0")
+    kernel.run("curve['name'] = 'a'")
+    assert "reached only the ranks that it was fetched from" in kernel.run("%%prun\ncurve;").text
+    assert kernel.ranks("curve") == [{"loss": [0], "name": "a"}, {"loss": [1]}]
+    quietly(kernel, "%%prun --push curve\nassert curve == {'loss': [0], 'name': 'a'}")
+
+
+@pytest.mark.parametrize(
+    ("make", "work"),
+    [("pandas.DataFrame({'a': [1]})", "sheet['a'] = 2"), ("[]", "sheet.append(rank)")],
+)
+def test_a_holder_of_what_a_fetch_could_not_fill_is_told(kernel, make, work):
+    kernel.run(f"import pandas\nsheet = {make}; folder = [sheet]")
+    kernel.run(f"%%prun --push sheet\n{work}")
+    kernel.run("%nbdist fetch sheet")
+    assert "Take it from `sheet`" in kernel.run("folder;").text
+    kernel.run("folder[0] = sheet")
+    quietly(kernel, "folder;")
+
+
+def test_a_fetch_that_ousts_an_edited_object_says_so(kernel):
+    kernel.run("plan = {'a': 1}")
+    kernel.run("%%prun --push plan\nplan = {**plan, 'b': 2}")
+    kernel.run("plan['c'] = 3")
+    assert "the fetch undid that" in kernel.run("%nbdist fetch plan").text
+    quietly(kernel, "%nbdist fetch plan")
+
+
+def test_a_frame_that_is_sorted_in_place_arrives_without_a_note(kernel):
+    kernel.run("import pandas\nscores = pandas.DataFrame({'a': [2, 1]})")
+    kernel.run("%%prun\nscores['b'] = scores.a * 2")
+    kernel.run("%nbdist fetch scores")
+    kernel.run("scores.sort_values('a', inplace=True)")
+    quietly(kernel, "%%prun\nassert list(scores.b) == [2, 4]")

@@ -243,3 +243,19 @@ knobs_of_run = AttrDict(lr=1, step=0)""")
     kernel.run("%%prun\nknobs_of_run.step = 5; assert knobs_of_run == {'lr': 2, 'step': 5}")
     kernel.run("%nbdist fetch knobs_of_run")
     assert kernel.eval("(knobs_of_run.step, knobs_of_run['step'])") == (5, 5)
+
+
+@pytest.mark.parametrize(
+    "freeze", ["for layer in normed.modules(): hold(layer)", "normed.apply(hold)"]
+)
+def test_holding_some_layers_again_arrives_or_is_told(kernel, freeze):
+    kernel.run(f"""
+import torch
+def hold(layer):
+    if isinstance(layer, torch.nn.BatchNorm1d): layer.eval()
+normed = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+{freeze}""")
+    kernel.run("%%prun --push normed\nnormed.train();")
+    kernel.run(freeze)
+    said = kernel.run("%%prun\nprint(normed[1].training)").text
+    assert "False" in said or "--push normed" in said

@@ -81,6 +81,9 @@ class Delivery:
                 rebound = offer.bound > origin.stamp
                 if not (offer.has_value and (rebound or self._misses_edit(offer))):
                     continue
+                if offer.from_others and origin.own and not rebound:
+                    self._kept[offer.name] = Why.FROM_OTHERS
+                    continue
                 if why := self._reason_to_keep(offer, origin):
                     self._kept[offer.name] = why if rebound else Why.REPLACED
                     continue

@@ -30,6 +30,10 @@ class Why(enum.Enum):
     ASSIGNED = _KEPT + "the ranks assigned it." + _WAYS_OUT
     CHANGED = _KEPT + "the ranks changed it." + _WAYS_OUT
     FROM_OUT = _KEPT + "the ranks assigned it, and the notebook's came from --out." + _WAYS_OUT
+    FROM_OTHERS = (
+        "the notebook's edit to `{name}` reached only the ranks that it was fetched from. "
+        "--push {name} gives it to all, and %nbdist fetch {name} brings each rank's own here"
+    )
     SHARES = _KEPT + "it shares parameters with a model that they keep." + _WAYS_OUT
     BOTH = _KEPT + "the notebook edited what the ranks have worked on." + _WAYS_OUT
     WEIGHTS = _KEPT + _LOAD + _WAYS_OUT
