@@ -221,16 +221,13 @@ def _rounds(was: Place, now: Place, frame: FrameType) -> Iterable[tuple[Block, b
 
 
 def _has_distinct_items(items: ast.expr | None, frame: FrameType) -> bool:
-    found = None
+    found: Any = None
     if isinstance(items, ast.Name):
         found = frame.f_locals.get(items.id, frame.f_globals.get(items.id))
     elif isinstance(items, (ast.List, ast.Tuple)):
         with contextlib.suppress(ValueError, TypeError):
             found = ast.literal_eval(items)
-    if (
-        not (isinstance(found, (list, tuple)) and type(found) in (list, tuple))
-        or len(found) > LOOPED
-    ):
+    if type(found) not in (list, tuple) or len(found) > LOOPED:
         return False
     firsts = (item[0] if type(item) is tuple and item else item for item in found)
     return len(set(map(_mark, firsts))) == len(found)

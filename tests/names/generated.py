@@ -76,7 +76,7 @@ KINDS = {
         "V = V_cls(); V.size = 0", "V.size", ("torch.utils.data.DataLoader(V)", "next(iter(V)).item()"),
         "class V_cls(torch.utils.data.Dataset):\n    def __len__(self): return 1\n    def __getitem__(self, i): return self.size",
     ),
-    "model": Kind("V = torch.nn.Linear(1, 1); V.bias.data.zero_()", "V.bias.item()", ("V.bias.data.fill_(N)",), part=("torch.nn.Sequential(V)", "V[0].bias.item()")),
+    "model": Kind("V = torch.nn.Linear(1, 1); V.weight.data.zero_(); V.bias.data.zero_()", "V.bias.item()", ("V.bias.data.fill_(N)",), part=("torch.nn.Sequential(V)", "V[0].bias.item()")),
     "dropout": _keyed("V = torch.nn.Sequential(torch.nn.Dropout(0))", "V[0].p", ("V[0]", "V.p")),
     "optimizer": _keyed("V = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0)", "V.param_groups[0]['lr']"),
     "module": _keyed("import V", "V.LR"),
