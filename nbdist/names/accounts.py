@@ -47,6 +47,7 @@ class Claim:
     names: frozenset[str]
     is_look: bool = False
     stores: frozenset[str] = frozenset()  # Its code assigns these, or stores into them.
+    unplaced: frozenset[Group] = frozenset()  # Some rank has yet to say which values hold these.
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class Account:
         claim = self.pending.pop(stamp, None)
         if not (claim and claim.is_look):  # None ahead of it is left.
             self.pending = {later: its for later, its in self.pending.items() if later > stamp}
-        doubtful = self._out_of_reach(claim.names, observer) if claim and report.holders else set()
+        doubtful = self._out_of_reach(claim, observer) if claim and report.holders else set()
         self._forget(report.dropped, stamp)
         self.changed |= report.changed
         self.outdated -= report.assigned
@@ -181,6 +182,7 @@ class Account:
             self.held.pop(name, None)
         if report.holders and report.held is None:
             self.held = dict.fromkeys(report.holders, Link()) | self.held
+            self.reached.update(dict.fromkeys(doubtful - self.since.groups, -1))
             self.since |= link
             self.reached.update(dict.fromkeys(link.groups - doubtful, stamp))
         elif report.held is not None:
@@ -201,11 +203,12 @@ class Account:
         later = (group for group in self.since.groups if self.reached.get(group, born) >= born)
         return [*self.held[name].groups, *later]
 
-    def _out_of_reach(self, names: frozenset[str], observer: Observer) -> set[Group]:
-        """What a call with these names is brought up to date on only to be safe."""
-        bindings = filter(None, map(observer.bindings.get, names))
+    def _out_of_reach(self, claim: Claim, observer: Observer) -> set[Group]:
+        """What this call is brought up to date on only to be safe, on this rank or another."""
+        bindings = filter(None, map(observer.bindings.get, claim.names))
         own = (look.group for binding in bindings for look in binding.looks.values())
-        return set(self.since.groups).difference(own, *map(self.may_hold, names))
+        unplaced = {*self.since.groups, *claim.unplaced}
+        return unplaced.difference(own, *map(self.may_hold, claim.names))
 
     def _exact(self, name: str, held: Inside, observer: Observer) -> Link:
         nodes = set(filter(None, map(observer.table.by_number.get, held.numbers)))

@@ -109,7 +109,8 @@ class Ledger:
         self._warn(plan, scope, usage)
         plan.notes += [_DELETED.format(name=name) for name in sorted(self._deleted(scope))]
         stores = frozenset(scope.writes | usage.stored_into)
-        claim = Claim(plan.link, frozenset(scope.names | scope.writes), is_look, stores)
+        unplaced = plan.link.groups & {g for one in accounts.values() for g in one.since.groups}
+        claim = Claim(plan.link, frozenset(scope.names | scope.writes), is_look, stores, unplaced)
         for account in accounts.values():
             account.pending[plan.stamp] = claim
         if usage.on_any_rank:

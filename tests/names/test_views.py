@@ -94,3 +94,15 @@ def test_a_state_dict_follows_its_model_or_is_told(kernel):
     assert "%nbdist fetch" in kernel.run("late;").stderr
     kernel.run("%nbdist fetch model")
     assert kernel.ranks("torch.equal(late['up.weight'], model.up.weight)") == [True, True]
+
+
+def test_what_one_rank_has_yet_to_look_through_is_not_put_down_to_another(kernel):
+    search_at = "__import__('nbdist').engine.names.namespace.RankNames.current._next_search = {}"
+    kernel.run(f"%%prun\n{search_at.format('1e99')}")
+    kernel.run("whole = torch.zeros(4); part = whole[:2]")
+    kernel.run("%%prun\nloader = torch.utils.data.DataLoader(part); whole.add_(1);")
+    kernel.run(f"%%prun --ranks 0\n{search_at.format('0.0')}")
+    kernel.run(f"%%prun --ranks 0\n{search_at.format('1e99')}")
+    quietly(kernel, "%%prun\nunrelated = [[]]")
+    quietly(kernel, "%%prun\nunrelated;")
+    kernel.run(f"%%prun\n{search_at.format('0.0')}")
