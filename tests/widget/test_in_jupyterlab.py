@@ -118,8 +118,13 @@ def test_restart_and_stop_ask_first_and_a_saved_notebook_has_a_table(notebook, p
     press(panel, "Cancel")
     see(notebook.run("%%prun\nkept"), "[0-1] 1")
     press(panel, "Restart")
+    # Polling could miss a word that shows for a quarter of a second.
+    panel.evaluate(
+        """e => new MutationObserver(() => window.told ||= e.innerText.includes("restarting"))
+            .observe(e, {subtree: true, childList: true})"""
+    )
     press(panel, "Yes, restart")
-    see(panel, "restarting")
+    notebook.page.wait_for_function("window.told")
     see(notebook.run("%%prun\n'kept' in globals()"), "[0-1] False")
     see(panel, "2 idle")
     second = notebook.run("%nbdist")

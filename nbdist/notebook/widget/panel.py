@@ -40,7 +40,7 @@ class Panel:
         self._pool = pool
         self._monitor = Monitor(pool)
         self._rows: list[_Row] = []
-        self._places: list[tuple[str, bool]] = []
+        self._views: Sequence[RankView] = ()
         self._working = ""  # What a button is in the middle of.
         self._fault = ""
         self._title = ipywidgets.HTML()
@@ -85,9 +85,9 @@ class Panel:
         loop.draw(self._draw, views)
 
     def _draw(self, views: Sequence[RankView]) -> None:
-        if self._places != (places := [(view.host, view.device.is_gpu) for view in views]):
-            self._places = places
+        if _places(self._views) != _places(views):
             self._lay_out(views)
+        self._views = views
         for row, view in zip(self._rows, views, strict=True):
             row.draw(view)
         status = self._pool._control.status()
@@ -148,6 +148,9 @@ class Panel:
 
     def _carry_out(self, working: str, action: Callable[[], None]) -> None:
         self._working, self._fault = f"{working}…", ""
+        # A warm restart can be over before the next sample.
+        self._draw_soon(self._views)
+        loop.drawn().result()
         try:
             action()
         except Exception as error:  # Jupyter would hide it in a log.
@@ -168,6 +171,10 @@ class _Row:
     def draw(self, view: RankView) -> None:
         self._summary.value = markup.row(view)
         self._details.value = markup.details(view)
+
+
+def _places(views: Sequence[RankView]) -> list[tuple[str, bool]]:
+    return [(view.host, view.device.is_gpu) for view in views]
 
 
 def _button(label: str, action: Callable[[], object], **traits: str) -> Any:
