@@ -259,3 +259,26 @@ normed = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     kernel.run(freeze)
     said = kernel.run("%%prun\nprint(normed[1].training)").text
     assert "False" in said or "--push normed" in said
+
+
+@pytest.mark.parametrize(
+    ("value", "reading", "write"),
+    [
+        ("np.zeros(100_000)", "x.sum()", "x[7] = 1"),
+        ("np.zeros((1000, 1000), order='F')", "x.T @ x[0]", "np.add.at(x, (3, 5), 1)"),
+        ("frame(50_000)", "x.describe(), x.values, x.loc[3]", "x.fillna(0, inplace=True)"),
+        ("frame(50_000)", "x.groupby('s').n.sum()", "x['s'] = x['s'].str.upper()"),
+        ("frame(3_000_000)[['n']]", "x.n.sum()", "x['n'] *= 2"),  # It is only sampled.
+    ],
+)
+def test_a_write_to_a_large_value_in_a_function_is_told(kernel, value, reading, write):
+    kernel.run(f"""
+import numpy as np, pandas as pd
+def frame(n): return pd.DataFrame({{"n": np.r_[1, np.nan, np.ones(n)], "s": "a"}})
+def read(x): {reading}
+def write(x): {write}
+large = {value}""")
+    kernel.run("%%prun --push large\nread(large)")
+    assert not kernel.run("read(large)").stderr
+    kernel.run("%%prun\nwrite(large)")
+    assert "%nbdist fetch large" in kernel.run("read(large)").stderr

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import ctypes
 import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import xxhash
-
+from nbdist.engine.names import samples
 from nbdist.values import kinds
 from nbdist.wire import objects, scopes
 from nbdist.wire.codec import Namespace
@@ -21,8 +19,7 @@ from nbdist.wire.outline import Outliner, digest_of, inert_digest
 from nbdist.wire.twins import Entry, Table, reach
 
 _KEYS = 1024  # A larger dict or list is not compared key by key, and a glance sees only its ends.
-_SAMPLES, _SAMPLED_ARRAYS = 128, 32
-_WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
+_SAMPLED_ARRAYS = 32
 _CONTAINERS: tuple[type[Any], ...] = (dict, list, set, deque)
 _EMPTY = (digest_of({}), digest_of([]))
 _NONE: frozenset[int] = frozenset()
@@ -38,6 +35,7 @@ class Twin(Entry):
         "is_changed",
         "name",
         "sample",
+        "unsampled",
         "was",
         "worked",
     )
@@ -46,8 +44,9 @@ class Twin(Entry):
         super().__init__(number, form, version)
         self.name = name  # What to call it, or what it is in.
         self.base: dict[Any, Any] | None = None  # Its outline as the notebook has it, if keyed.
-        self.count: Any = None  # A tensor's own count of its changes.
+        self.count: Any = None  # A tensor's own count of its changes, or a frame's hash.
         self.sample: Any = None  # Of an object that is too large to hash after every call.
+        self.unsampled = 0  # Its bytes in large NumPy arrays, which count no changes.
         self.is_changed = False  # The notebook has been told so.
         self.former: tuple[Twin, ...] = ()  # Those that it took the place of.
         self.was: tuple[int, ...] = ()  # Its numbers before another took its place.
@@ -114,7 +113,9 @@ class Copies:
         value, twin.is_changed = twin.get(), False
         if twin.form is Form.ARRAY:
             twin.digest = digest or self.digest(value, twin.form)
-            twin.count, twin.sample = _count(value), _sample(value)
+            twin.count, twin.sample = samples.count(value), samples.sample(value)
+            is_numbers = kinds.is_ndarray(value) and not value.dtype.hasobject
+            twin.unsampled = value.nbytes if is_numbers and value.nbytes > GLANCE_BYTES else 0
             return
         if twin.form is Form.OPAQUE and scopes.is_users_class(type(value)):
             # Its `__getstate__` may do anything, so it runs only once its surface has changed.
@@ -124,7 +125,11 @@ class Copies:
         self.rebase(twin, self.outline(value, twin.form))
         twin.children = tuple(self.outliner.children)
         if twin.form is Form.OPAQUE:
-            twin.sample = ... if self.outliner.size > GLANCE_BYTES else None
+            is_large = self.outliner.size > GLANCE_BYTES
+            arrays = samples.arrays_in(value) if is_large else []
+            twin.sample = samples.sample_parts(value) if is_large else None
+            twin.count = samples.hash_memory(arrays)
+            twin.unsampled = sum(array.nbytes for array in arrays)
         elif isinstance(value, (list, dict, set)):
             twin.sample = self._ends(value) if len(value) > _KEYS else None
 
@@ -152,7 +157,7 @@ class Copies:
         found: list[Any] = [id(value)]
         for part in reach([value], GLANCE_OBJECTS).values():
             if (form := self.outliner.form(part)) is Form.ARRAY:
-                found.append((_count(part), _sample(part)))
+                found.append((samples.count(part), samples.sample(part)))
             elif form in (Form.ITEMS, Form.KEYED):
                 found.append(self._surface(part))
         return found
@@ -164,8 +169,11 @@ class Copies:
     def is_work(self, twin: Twin) -> bool:
         return twin.worked or self.differs(twin)
 
-    def glance(self, groups: list[list[Twin]]) -> set[int]:
-        """Those that have newly changed, as far as a few microseconds for each can tell."""
+    def glance(self, groups: list[list[Twin]], spare_bytes: float) -> set[int]:
+        """Those that have newly changed, as far as a few microseconds for each can tell.
+
+        A sample misses a small write, so `spare_bytes` of NumPy's memory are hashed whole.
+        """
         found, array = [], Form.ARRAY
         share = max(GLANCE_OBJECTS // max(len(groups), 1), 16)
         for group in groups:
@@ -173,12 +181,18 @@ class Copies:
             full = (t for t in group if t.form is not array and not _is_still_empty(t))
             others = filter(_is_unchanged, full)
             sampled = arrays[:: len(arrays) // _SAMPLED_ARRAYS + 1]
-            new = [twin for twin in arrays if _count(twin.get()) != twin.count]
-            new += [twin for twin in sampled if _sample(twin.get()) != twin.sample]
+            new = [twin for twin in arrays if samples.count(twin.get()) != twin.count]
+            new += [twin for twin in sampled if samples.sample(twin.get()) != twin.sample]
             new += filter(self._seems_changed, itertools.islice(others, share))
             for twin in new:
                 twin.is_changed = True
             found += new
+        large = {twin: twin.unsampled for group in groups for twin in group if twin.unsampled}
+        for twin in sorted(filter(_is_unchanged, large), key=large.__getitem__):
+            spare_bytes -= twin.unsampled
+            if spare_bytes >= 0 and self._has_new_bytes(twin):
+                twin.is_changed = True
+                found.append(twin)
         return {number for twin in found for number in (twin.number, *twin.aliases)}
 
     def _seems_changed(self, twin: Twin) -> bool:
@@ -186,10 +200,16 @@ class Copies:
             return self.differs(twin)
         if twin.form is not Form.OPAQUE:
             return bool(self._ends(twin.get()) != twin.sample)
-        if twin.sample is ...:
-            return False
-        before, twin.sample = twin.sample, self._surface(twin.get())
+        is_users = scopes.is_users_class(type(value := twin.get()))
+        before = twin.sample
+        twin.sample = self._surface(value) if is_users else samples.sample_parts(value)
         return before != twin.sample and self.differs(twin)
+
+    def _has_new_bytes(self, twin: Twin) -> bool:
+        if twin.form is Form.ARRAY:
+            return self.differs(twin)
+        before, twin.count = twin.count, samples.hash_memory(samples.arrays_in(twin.get()))
+        return before != twin.count and self.differs(twin)
 
     def is_trained(self, values: Iterable[Any]) -> bool:
         """Whether these hold a model or an optimizer with tensors of the rank's own making."""
@@ -235,44 +255,6 @@ def _memory(array: Any) -> tuple[int, int] | None:
             return array.data_ptr(), array.data_ptr() + array.nbytes
         if kinds.is_ndarray(array):
             return array.ctypes.data, array.ctypes.data + array.nbytes
-    return None
-
-
-def _count(array: Any) -> Any:
-    if not kinds.is_tensor(array):
-        return None
-    try:
-        # A fused optimizer's step does not count, and a tensor on a GPU is not sampled.
-        trains = array.is_cuda and array.is_leaf and array.grad is not None
-        local = kinds.local_part(array)
-        return array._version, local._version, local.data_ptr(), trains
-    except (RuntimeError, ValueError):  # An inference or sparse tensor.
-        return None
-
-
-def _sample(array: Any) -> Any:
-    """Edits through `.data` or NumPy do not show in a tensor's count."""
-    with contextlib.suppress(Exception):  # Not every kind of array can be viewed so.
-        if type(array) is bytearray:
-            return len(array), xxhash.xxh3_64_digest(array[:GLANCE_BYTES])
-        if (flat := _flat(array := kinds.local_part(array))) is not None:
-            if flat.nbytes > GLANCE_BYTES:
-                flat = flat[:: len(flat) // _SAMPLES + 1]
-            return tuple(array.shape), xxhash.xxh3_64_digest(flat.tobytes())
-    return None
-
-
-def _flat(array: Any) -> Any:
-    """None for one with gaps, and for a tensor on a GPU, since reading that would wait for it."""
-    if not kinds.is_tensor(array):
-        return array.ravel("K") if array.flags.forc else None
-    storage, size = array.untyped_storage(), array.nbytes
-    start = array.data_ptr() - storage.data_ptr()
-    # FSDP frees the storage of a tensor that keeps its shape.
-    if array.is_cpu and array.is_contiguous() and 0 < size <= storage.nbytes() - start:
-        # torch's own views would cost more than the hash.
-        data = memoryview((ctypes.c_ubyte * size).from_address(array.data_ptr())).cast("B")
-        return data.cast(_WORDS.get(array.element_size(), "Q"))
     return None
 
 

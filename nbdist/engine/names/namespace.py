@@ -29,6 +29,7 @@ from nbdist.wire.twins import reach
 _SHARE = 0.01  # Of the rank's time may go to looks that can be left out.
 _SEARCH_SECONDS = 0.02  # After this, only small values are looked through.
 _GLANCED = 5000
+_HASHED_BYTES, _BYTES_A_SECOND = 16 << 20, 10e9  # After any call, and how fast that goes.
 _PLACE = ("rank", "local_rank", "world_size")
 
 
@@ -68,7 +69,7 @@ class RankNames:
         self._holders: set[str] = set()  # Copies that the rank may have put its own things in.
         self._saved: dict[str, bytes] = {}  # The weights that the snapshot after a death has.
         self._rolled_back = False  # The running call may have changed names that it never read.
-        self._next_search = self._next_glance = 0.0
+        self._next_search = self._next_glance = self._call_began = 0.0
 
     def serve(self) -> None:
         """Become this process's names."""
@@ -141,7 +142,7 @@ class RankNames:
     def begin(self, request: m.Run) -> list[str]:
         """Returns notes on what the call is about to read."""
         if not request.is_look:
-            self._job = evolve(request, parcels=())
+            self._job, self._call_began = evolve(request, parcels=()), time.monotonic()
             self._next_search *= not self._owes_search
             self._owes_search = False
         self._variables.watch(request.watch.in_modules)
@@ -222,7 +223,9 @@ class RankNames:
         numbers = {name: self.origins[name].numbers[:_GLANCED] for name in names}
         groups = {name: self.copies.of(own) for name, own in numbers.items()}
         held = self.copies.of(sorted(watch.numbers.difference(*numbers.values())))
-        changed = self.copies.glance(list(filter(None, [*groups.values(), held])))
+        earned = 0 if self.in_a_job else (began - self._call_began) * _SHARE * _BYTES_A_SECOND
+        watched = list(filter(None, [*groups.values(), held]))
+        changed = self.copies.glance(watched, _HASHED_BYTES + earned)
         for name, twins in groups.items():
             can_hold = twins or isinstance(self.namespace.get(name), ModuleType)
             if (can_hold and name in watch.holders) or any(twin.is_changed for twin in twins):
