@@ -8,6 +8,7 @@ import itertools
 import keyword
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
@@ -28,6 +29,11 @@ if TYPE_CHECKING:  # These are imported later, so that a pool's processes can st
     from nbdist.pool.job import Job
     from nbdist.pool.memory import Row
     from nbdist.supervisor.call import Call
+
+_STACKED = (
+    "feed_parallel took each list of arrays for samples, and stacked it. If it holds a batch's "
+    "fields, as a DataLoader gives them, make it a tuple: the ranks are weighted by their samples"
+)
 
 
 class View:
@@ -244,22 +250,27 @@ class View:
 
         A batch that is a list of samples is collated.
         """
-        from nbdist.values.batches import as_tensors, for_device
+        from nbdist.values.batches import as_tensors, for_device, gives_fields, may_be_fields
         from nbdist.wire.feeding import copied
 
         if isinstance(batches, Mapping):
             raise TypeError("feed_parallel takes a list of batches; pool.scatter splits a dict")
-        read = (as_tensors(batch, stacks=True) for batch in batches)
-        # An iterator may fill one buffer again and again.
         is_list, most = isinstance(batches, Sequence), len(self._ranks) + 1
-        batches = list(read if is_list else map(copied, itertools.islice(read, most)))
-        if len(batches) != len(self._ranks):
-            count = len(batches) if is_list or len(batches) < most else "more"
+        stacks = not gives_fields(batches)
+        given, fed = [], []
+        for batch in batches if is_list else itertools.islice(batches, most):
+            given.append(batch)
+            tensors = as_tensors(batch, stacks=stacks)
+            fed.append(tensors if is_list else copied(tensors))  # It may fill one buffer again.
+        if len(fed) != len(self._ranks):
+            count = len(fed) if is_list or len(fed) < most else "more"
             raise SpecError(
                 f"feed_parallel takes one batch for each of the {len(self._ranks)} ranks, but got "
                 f"{count}; pool.scatter splits one batch"
             )
-        return PerRank(map(for_device, batches), self._ranks)
+        if may_be_fields(given, fed):
+            warnings.warn(_STACKED, stacklevel=2)
+        return PerRank(map(for_device, fed), self._ranks)
 
     def sync(self) -> None:
         """Wait for the calls made so far, and for every device."""

@@ -15,7 +15,7 @@ from nbdist.devices.selection import name_ranks
 from nbdist.engine.training import executor as training
 from nbdist.errors import NbdistError, SpecError
 from nbdist.pool.view import View
-from nbdist.values.batches import as_tensors, count_samples, for_device
+from nbdist.values.batches import as_tensors, for_device, lengths
 from nbdist.values.per_rank import PerRank
 from nbdist.values.split import split
 
@@ -25,6 +25,10 @@ _REPLICAS = (
 _COUNT = (
     "nbdist: `{name}` is an integer, and run gives its mean over the ranks' shares, not its sum. "
     "For a total, let step return a value for each sample, and add them up here"
+)
+_WEIGHTS = (
+    "nbdist: the ranks are weighted by the lengths of the feed's first field, {first}, but another "
+    "has {other}. Put one with an entry for each sample first"
 )
 
 
@@ -64,6 +68,7 @@ class ParallelExecutor:
         self._pool, self._step, self._loss_name = pool, step, loss_name
         self._trains = optimizer is not None
         self._counts: set[str] = set()  # The integer outputs that the user was told of.
+        self._told_weights = False
         self._key = uuid.uuid4().hex
         self._replacements = [rank.replacements for rank in ranks]
         weakref.finalize(self, self._control.forget, self._key).atexit = False
@@ -119,9 +124,15 @@ class ParallelExecutor:
                 f"feed has batches for {name_ranks(feed.ranks)}, but the pool has "
                 f"{name_ranks(ranks)}"
             )
-        counts = [count_samples(batch) or 0 for batch in batches]
+        fields = list(map(lengths, batches))
+        counts = [own[0] if own else 0 for own in fields]
         if not any(counts):
             raise SpecError("feed has no samples; they are counted along its first tensor or list")
+        others = (list(field) for field in zip(*fields, strict=False))
+        other = next((field for field in others if not _weigh_alike(field, counts)), None)
+        if other and not self._told_weights:
+            self._told_weights = True
+            print(_WEIGHTS.format(first=counts, other=other), file=sys.stderr)
         return PerRank(map(for_device, batches)), counts
 
     def state_dict(self) -> dict[str, Any]:
@@ -158,6 +169,12 @@ def _check_model(model: object) -> None:
         )
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise SpecError("each rank would start the model's lazy layers differently; call it once")
+
+
+def _weigh_alike(lengths: Sequence[int], counts: Sequence[int]) -> bool:
+    """A field of one length on all ranks, such as class weights, has no say if it comes later."""
+    shares = zip(lengths, counts, strict=True)
+    return len(set(lengths)) == 1 or all(a * sum(counts) == b * sum(lengths) for a, b in shares)
 
 
 def _is_a_count(part: torch.Tensor) -> bool:

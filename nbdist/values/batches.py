@@ -43,11 +43,26 @@ def for_device(batch: Any) -> Any:
     return batch
 
 
-def count_samples(batch: Any) -> int | None:
-    """The length of the first leaf that has one."""
+def lengths(batch: Any) -> list[int]:
+    """Of each leaf that has one. The first is the number of samples."""
     if isinstance(batch, (Mapping, tuple)):
-        return next((n for n in map(count_samples, _parts(batch)) if n is not None), None)
-    return len(batch) if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0 else None
+        return [length for part in _parts(batch) for length in lengths(part)]
+    return [len(batch)] if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0 else []
+
+
+def gives_fields(batches: object) -> bool:
+    """Whether its lists are known to be a batch's fields: a loader has collated already."""
+    return any(kind.__module__ == "torch.utils.data.dataloader" for kind in type(batches).__mro__)
+
+
+def may_be_fields(lists: Sequence[Any], stacked: Sequence[Any]) -> bool:
+    """Whether the ranks' lists of arrays look like fields, and would then weigh differently."""
+    pairs = zip(lists, stacked, strict=True)
+    if not all(type(was) is list and torch.is_tensor(now) and now.ndim > 1 for was, now in pairs):
+        return False
+    are_arrays = all(getattr(parts[0], "ndim", 0) for parts in lists)
+    counts, sizes = zip(*(batch.shape[:2] for batch in stacked), strict=True)
+    return are_arrays and len(set(counts)) == 1 < len(set(sizes))
 
 
 def _parts(batch: Mapping[Any, Any] | tuple[Any, ...]) -> list[Any]:

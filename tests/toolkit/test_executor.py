@@ -172,3 +172,22 @@ def test_a_snapshot_says_that_it_leaves_the_replicas_out(pool3, model, step):
         pool3.run(take)
     pool3._control.drop_snapshots(None)
     assert "ParallelExecutor's replicas are left out" in said.getvalue() and executor.state_dict()
+
+
+def test_a_loaders_fields_of_one_shape_are_weighted_by_their_samples(pool3, capsys):
+    x, y = torch.randn(9, 4), torch.arange(36.0).view(9, 4)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4)
+    model = nn.Linear(4, 4)
+
+    def step(model, batch):
+        return {"loss": (model(batch[-2]) - batch[-1]).square().mean()}
+
+    executor, whole = ParallelExecutor(pool3, model, step), step(model, (x, y))["loss"]
+    for batches in (loader, iter(loader)):
+        assert_close(executor.run(["loss"], pool3.feed_parallel(batches))[0], whole)
+    assert not capsys.readouterr().err
+    with pytest.warns(UserWarning, match="make it a tuple"):
+        pool3.feed_parallel(list(loader))
+    for _ in range(2):
+        executor.run(["loss"], pool3.feed_parallel((torch.ones(2), *batch) for batch in loader))
+    assert capsys.readouterr().err.count("[2, 2, 2], but another has [4, 4, 1]") == 1
