@@ -16,7 +16,7 @@ _ANSWER_SECONDS = 10
 # Python, the loader, torch and the libraries under it read these as they start.
 _READ_AT_START = re.compile(
     r"(PATH|HOME|TMPDIR|TZ|LANG)$|PYTHON|_?(LD|DYLD|LC|MALLOC|GLIBC|OMP|GOMP|KMP|MKL|NPY|NUMPY)_|"
-    r"OPENBLAS|(PY)?TORCH|ATEN|C10|(ONE)?DNN|CU(DA|BLAS|DNN)|NVIDIA|NCCL|GLOO|TRITON|NBDIST"
+    r"OPENBLAS|(PY)?TORCH|ATEN|C10|(ONE)?DNN|CU(DA|BLAS|DNN)|NVIDIA|NCCL|GLOO|TRITON|TQDM|NBDIST"
 )
 # Libraries set these themselves when they are imported.
 _SET_BY_IMPORTS = {
