@@ -64,6 +64,9 @@ class Record:
     # Only for one that was taken after a death:
     digest: bytes = b""
     restored: bool = False
+    source: str = ""  # The user's snapshot that it is, kept from being replaced.
+    lent: Mapping[str, bytes] = field(default_factory=dict)  # What may have been one rank's own.
+    lender: int = 0
     numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)  # Each survivor's.
     due: tuple[str, ...] = ()  # The schedulers that had yet to follow their optimizer's last step.
 
@@ -73,14 +76,15 @@ class Record:
 
     def supersedes(self, other: Record) -> bool:
         """A model that was built again and died at once is no successor of a trained one."""
-        return self.is_automatic and other.restored and (self.steps or 0) >= (other.steps or 0)
+        follows = self.is_automatic or self.name == other.source
+        return follows and other.restored and (self.steps or 0) >= (other.steps or 0)
 
-    @property
-    def unfinished(self) -> list[str]:
+    def unfinished(self, restored: Collection[str]) -> list[str]:
         return [
             f"`{name}` is one step behind its optimizer. If the death came between their steps, "
             f"run `{name}.step()` once on the ranks, and count that step as done"
             for name in self.due
+            if name in restored
         ]
 
     @property
@@ -125,11 +129,23 @@ class Catalog:
         """What a name held before becomes the spare, since that name is likely to come again."""
         old = self.find(new.name)
         kept = [r for r in self.records if r is not old and not new.supersedes(r)]
-        spare = old.slot if old and old.slot != new.slot else None
+        is_free = old and all(old.slot != record.slot for record in (*kept, new))
+        spare = old.slot if old and is_free else None
         return Catalog(self.version + 1, (*kept, new), spare)
 
-    def with_restored(self, record: Record) -> Catalog:
-        records = (replace(r, restored=True) if r == record else r for r in self.records)
+    def automatic(self) -> list[Record]:
+        return [record for record in self.records if record.is_automatic]
+
+    def next_automatic_name(self) -> str:
+        taken = (int(record.name.removeprefix(AUTOMATIC)) for record in self.automatic())
+        return f"{AUTOMATIC}{max(taken, default=0) + 1}"
+
+    def with_restored(self, slot: Slot) -> Catalog:
+        """Itself, if no snapshot after a death was waiting for that."""
+        waiting = [r for r in self.automatic() if r.slot == slot and not r.restored]
+        if not waiting:
+            return self
+        records = (replace(r, restored=True) if r in waiting else r for r in self.records)
         return Catalog(self.version + 1, tuple(records), self.spare)
 
     def without(self, names: Collection[str]) -> Catalog:

@@ -229,3 +229,47 @@ def test_a_lazy_layer_that_was_never_called_costs_no_snapshot(kernel, training):
     training.on_ranks("lazy = nn.LazyLinear(2)")
     kernel.run(*lines_in(error))
     assert training.mark(buffers=False) == warm
+
+
+def test_building_again_does_not_replace_the_snapshot_that_a_sharded_run_needs(kernel, training):
+    build = f"{STATE} = build('fsdp2')\nnbdist.snapshot()"
+    training.on_ranks(build)
+    warm = training.train(2)
+    training.on_ranks("nbdist.snapshot()")
+    (line,) = lines_in(training.kill(1))
+    training.on_ranks(f"{build}\nnbdist.snapshot()\nnbdist.snapshot()")
+    assert lines_in(training.kill(1))[1:] == [line]
+    training.on_ranks(build)
+    kernel.run(line)
+    assert training.mark() == warm
+    training.on_ranks("nbdist.snapshot()")
+    assert training.listed() == ["death-2", "unnamed"]
+
+
+def test_a_best_model_that_building_again_set_to_none_has_a_way_back(kernel, training):
+    build = f"{STATE} = build()\nbest, score = None, 9.0"
+    training.on_ranks(build)
+    training.train(1)
+    training.on_ranks("import copy\nbest, score = copy.deepcopy(model.module), 0.5")
+    bias = kernel.ranks("best[0].bias.tolist()")
+    (line,) = lines_in(training.kill(1))
+    training.on_ranks(build)
+    refusal = kernel.run(line, raises="UsageError").stderr
+    assert "Give it any Sequential" in refusal
+    assert "score = 0.5" in kernel.run(refusal.rpartition("rest: ")[2]).stdout
+    training.on_ranks("best = network()")
+    kernel.run(line)
+    assert kernel.ranks("best[0].bias.tolist()") == bias
+
+
+def test_a_copy_that_only_the_dead_rank_kept_up_is_told_to_be_old(kernel, training):
+    build = f"{STATE} = build()\nkept = None"
+    keep = "if rank == 0: kept = {k: v.clone() for k, v in model.module.state_dict().items()}"
+    training.on_ranks(f"{build}\ntrain({STATE}, 1)\n{keep}")
+    error = training.kill(1, 2)
+    assert "out of date" not in error
+    training.on_ranks(build)
+    kernel.run(*lines_in(error))
+    training.on_ranks(f"train({STATE}, 1)\n{keep}")
+    assert "`kept` has not changed since it came from rank 0" in training.kill(0, 2)
+    training.on_ranks("kept = None")

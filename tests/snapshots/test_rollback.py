@@ -339,3 +339,26 @@ class Plan:
     found = kernel.ranks("scale, plan.read(), plan.rate(), type(plan) is Plan, Plan.read is method")
     assert found == [(2, 2, 2, True, True)] * RANKS
     training.on_ranks("del plan, method")
+
+
+def test_a_trials_result_is_not_overwritten_unasked(kernel, training):
+    training.build()
+    keep = "best = copy.deepcopy(model.module)"
+    training.on_ranks(f"import copy\n{keep}\nresults = {{}}\nnbdist.snapshot()")
+    assert not training.on_ranks("results['start'] = best\nnbdist.rollback()").stderr
+    training.on_ranks(f"train({STATE}, 2)\n{keep}\nresults = {{'a': (0.1, best)}}")
+    bias = kernel.ranks("best[0].bias.tolist()")
+    refusal = kernel.run("%nbdist rollback", raises="UsageError").stderr
+    assert "`best` is the same object as `results['a'][1]`" in refusal
+    assert "same object" not in kernel.run(refusal.rpartition("rest: ")[2]).text
+    assert kernel.ranks("best[0].bias.tolist()") == bias
+    said = training.on_ranks(f"train({STATE}, 1)\nresults = [model]\nnbdist.rollback()").stderr
+    assert "`results[0]`, which went back too" in said
+    assert kernel.ranks("best[0].bias.tolist()") != bias
+
+
+def test_a_rollback_in_code_names_the_state_that_it_leaves(kernel, training):
+    training.build()
+    loop = f"nbdist.snapshot(only='model, optimizer')\ntrain({STATE}, 2)\nnbdist.rollback()"
+    said = training.on_ranks(loop).stderr
+    assert "does not have `scheduler`" in said and "learning rate" not in said

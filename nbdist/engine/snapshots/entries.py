@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     name: str
     kind: str
     class_name: str
-    aliases: tuple[str, ...]  # The other variables that were this object.
+    aliases: tuple[str, ...]  # The other variables, and a model's places, that were it.
     trainer: str  # The name of the one that holds it.
     is_replicated: bool
     tensors: dict[Any, int]

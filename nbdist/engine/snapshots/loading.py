@@ -67,8 +67,9 @@ class Rollback:
                 self._plan.undo()
                 raise
             self._plan.finish()
-            if record.is_automatic and only is None and not any(f.skips for f in findings):
-                team.publish(team.catalog.with_restored(record))
+            is_whole = only is None and not any(finding.skips for finding in findings)
+            if is_whole and (marked := team.catalog.with_restored(record.slot)) is not team.catalog:
+                team.publish(marked)
         notes = team.gather_notes([finding.notes for finding in findings])
         return Report(replace(record, names=names), notes)
 
@@ -102,16 +103,19 @@ class Rollback:
                 problems[name] = f"`{name}` was missing at the snapshot, which has only others'"
             else:
                 plan.notes.append(f"the snapshot does not have `{name}`")
-        problems |= self._left_behind(chosen)
+        problems |= self._left_behind(chosen) | self._kept_since(chosen, refuses=only is None)
         for name, own in progress.items() if not (problems or skipped) else ():
             self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
-        notes = plan.notes + [f"`{name}` is not there, and was skipped" for name in skipped]
+        settings = [] if self._in_code else plan.settings  # In a loop they would never end.
+        notes = (
+            plan.notes + settings + [f"`{name}` is not there, and was skipped" for name in skipped]
+        )
         if manifest.random:
             plan.at_finish(_set_random_state, manifest.random)
         else:
             notes.append("the random state was lost with the old process, and stays as it is")
-        notes += self._record.unfinished if only is None else ()
-        if only is None and (reset := self._numbers_reset()):
+        notes += self._record.unfinished([entry.name for entry in chosen])
+        if reset := self._numbers_reset():
             notes.append(f"these numbers are not restored, and at the death were: {reset}")
         if only is None and (others := self._others()):
             notes.append(f"the snapshot does not have {list_names(others)}")
@@ -155,6 +159,26 @@ class Rollback:
             for entry in chosen
             if entry.kind == state.Kind.SCHEDULER.value and entry.name in strangers
         }
+
+    def _kept_since(self, chosen: list[Entry], *, refuses: bool) -> dict[str, str]:
+        """Models that were put away since, as a trial's result is, and that would be overwritten.
+
+        One that an optimizer trains is what a rollback is for, so it gets only a note.
+        """
+        named, problems = self._scope.named, {}
+        for entry in chosen:
+            model = self._plan.models.get(entry.name)
+            places = [p for p in named.places(model) if p not in (entry.name, *entry.aliases)]
+            if not (places and self._plan.would_change(entry, model)):
+                continue
+            same = f"`{entry.name}` is the same object as `{places[0]}`"
+            if refuses and not named.is_trained(model):
+                problems[entry.name] = (
+                    f"{same}, which would be overwritten. Leave it out, or name it with the others"
+                )
+            else:
+                self._plan.notes.append(f"{same}, which went back too; a copy.deepcopy would not")
+        return problems
 
     def _numbers_reset(self) -> str:
         """Building again resets a step counter or a best score, and each rank may have its own."""

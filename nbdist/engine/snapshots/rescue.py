@@ -20,7 +20,7 @@ from nbdist.engine.training import counters, state
 from nbdist.engine.training.state import Kind, Layout
 from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
-from nbdist.wire.catalog import AUTOMATIC, Catalog, Record, list_names, variable_of
+from nbdist.wire.catalog import Catalog, Record, list_names, variable_of
 
 _NO_SNAPSHOT = (
     "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() every so "
@@ -134,19 +134,24 @@ def run(team: Team, survey: Survey, replaced: Collection[int]) -> str:
             raise SpecError(problem)
         holdings = {r: h for r, h in enumerate(answers) if isinstance(h, Holding) and h.digests}
         if not holdings:
-            return _from_earlier(team.catalog)
+            return _from_earlier(team)
         sharded = next(filter(None, (holding.sharded for holding in holdings.values())), "")
-        earlier = _from_earlier(team.catalog) or _NO_SNAPSHOT
-        said = _save(team, survey.capture, holdings, replaced)
+        earlier = _from_earlier(team) or _NO_SNAPSHOT if sharded else ""
+        said = _save(team, survey.capture, holdings, replaced, tells_others=not sharded)
         survey.is_saved = True
         return f"{sharded}.\n{earlier}\nAs for what is not sharded:\n{said}" if sharded else said
     except SpecError as error:
-        earlier = _from_earlier(team.catalog) or _NO_SNAPSHOT
+        earlier = _from_earlier(team) or _NO_SNAPSHOT
         return f"The survivors' training state was not saved: {error}.\n{earlier}"
 
 
 def _save(
-    team: Team, capture: Capture, holdings: Mapping[int, Holding], replaced: Collection[int]
+    team: Team,
+    capture: Capture,
+    holdings: Mapping[int, Holding],
+    replaced: Collection[int],
+    *,
+    tells_others: bool,
 ) -> str:
     kept, alike = choose(holdings)
     first, others = holdings[kept[0]], [holdings[rank] for rank in kept]
@@ -154,7 +159,8 @@ def _save(
     lent = frozenset.intersection(*(holding.lendable for holding in others)) - differing
     names = saving.union(holding.names for holding in others)
     digest = xxhash.xxh3_128_digest(repr([(h.names, h.digests) for h in others[:1]]).encode())
-    earlier = [record for record in team.catalog.records if record.is_automatic]
+    unsure = {n: first.digests[n] for n in alike if len(kept) == 1 and n not in first.replicated}
+    earlier = team.catalog.automatic()
     waiting = [record for record in earlier if not record.restored]
     record = next((record for record in waiting if record.digest == digest and not differing), None)
     if record is None:
@@ -162,11 +168,10 @@ def _save(
         if team.rank in replaced:
             capture.random = b""
         slot, _ = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
-        taken = [r.name.removeprefix(AUTOMATIC) for r in earlier]
-        name = f"{AUTOMATIC}{max(map(int, taken), default=0) + 1}"
+        name = team.catalog.next_automatic_name()
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
         numbers = {rank: holdings[rank].numbers for rank in kept}
-        record = replace(record, numbers=numbers, due=first.due)
+        record = replace(record, numbers=numbers, due=first.due, lent=unsure, lender=kept[0])
     team.publish(team.catalog.with_record(record))
     lines = [
         f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",
@@ -175,23 +180,36 @@ def _save(
     if len(set(first.steps)) > 1:
         counts = zip(first.optimizers, first.steps, strict=True)
         lines.append(f"Steps: {', '.join(f'{steps:,} of `{name}`' for name, steps in counts)}.")
-    lines += [
-        f"Snapshot `{old.name}`, from an earlier death, "
-        f"{'is further on' if old.restored else 'was never restored in full'}. "
-        f"It has {old.contents}, and may be the one that you want:\n"
-        f"    {rollback_line(old.name, in_code=False)}"
-        for old in reversed(earlier)
-        if old.name != record.name and not record.supersedes(old)
-    ]
+    lines += _other_deaths(team.catalog) if tells_others else []
     own = [name for name in names if name not in lent]
-    gone = f", and so is its own {list_names(own)}" if own else ""
-    lines.append(f"The random state of {name_ranks(replaced)} is lost{gone}.")
-    if len(kept) == 1 and (unsure := [n for n in alike if n not in first.replicated]):
+    such_as = f"its own {list_names(own)}" if own else "a best model that no other rank kept"
+    lines.append(
+        f"The random state of {name_ranks(replaced)} is lost, and so is whatever was only there, "
+        f"such as {such_as}."
+    )
+    if unsure:
         lines.append(
             f"It gets rank {kept[0]}'s {list_names(unsure)}. If each rank had its own, "
             "that is lost too, and an earlier snapshot of yours is the way back."
         )
+    lines += [
+        f"Rank {kept[0]}'s `{name}` has not changed since it came from rank {old.lender} in "
+        f"`{old.name}`. If only that rank kept it up, it is out of date."
+        for old in earlier
+        for name in unsure
+        if old.lender != kept[0] and old.lent.get(name) == unsure[name]
+    ]
     return "\n".join(lines)
+
+
+def _other_deaths(catalog: Catalog) -> list[str]:
+    return [
+        f"Snapshot `{old.name}`, from an earlier death, "
+        f"{'is further on' if old.restored else 'was never restored in full'}. "
+        f"It has {old.contents}, and may be the one that you want:\n"
+        f"    {rollback_line(old.name, in_code=False)}"
+        for old in reversed(catalog.automatic()[:-1])
+    ]
 
 
 def _way_back(record: Record, local: Collection[str] = (), outer: Collection[str] = ()) -> str:
@@ -206,9 +224,14 @@ def _way_back(record: Record, local: Collection[str] = (), outer: Collection[str
     return f"To go on, run the cell that builds the model again, and then:\n    {line}"
 
 
-def _from_earlier(catalog: Catalog) -> str:
-    if not catalog.records:
+def _from_earlier(team: Team) -> str:
+    """The latest gets a name of its own, since the cell that builds the model may replace it."""
+    if (latest := team.catalog.find(None)) is None:
         return ""
-    record = catalog.require(None)
-    age = in_words(max(0, time.time() - record.time))
-    return f"Snapshot `{record.name}`, from {age} ago, has {record.contents}.\n{_way_back(record)}"
+    age = in_words(max(0, time.time() - latest.time))
+    text = f"Snapshot `{latest.name}`, from {age} ago, has {latest.contents}."
+    if not latest.is_automatic:
+        latest = replace(latest, name=team.catalog.next_automatic_name(), source=latest.name)
+        team.publish(team.catalog.with_record(latest))
+        text += f" It is kept as `{latest.name}`."
+    return "\n".join([text, _way_back(latest), *_other_deaths(team.catalog)])

@@ -39,10 +39,11 @@ from nbdist.spmd.where import get_device, synchronize_device
 class Plan:
     def __init__(self, scope: Scope, unpacker: Unpacker) -> None:
         self.notes: list[str] = []
+        self.settings: list[str] = []  # Notes on those that it changes.
         self.targets: set[int] = set()  # The ids of the objects that it restores.
         self._scope = scope
         self._unpacker = unpacker
-        self.models: set[str] = set()
+        self.models: dict[str, Any] = {}
         self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, int]] = {}
         self._loads: list[tuple[str, Callable[[Any], Any], Any, Any]] = []  # With now and then.
         self._finishes: list[Callable[[], object]] = []
@@ -77,6 +78,11 @@ class Plan:
     def at_finish(self, step: Callable[..., object], *args: Any) -> None:
         self._finishes.append(functools.partial(step, *args))
 
+    def would_change(self, entry: Entry, model: Any) -> bool:
+        tensors, _ = self._scope.model_state(entry.name, model)
+        pairs = ((local(tensors[key]), self._unpacker.read(i)) for key, i in entry.tensors.items())
+        return not all(torch.equal(now.cpu(), then) for now, then in pairs)
+
     def load(self) -> None:
         for name, put, now, saved in self._loads:
             self._undo.callback(_try, put, now)
@@ -104,6 +110,11 @@ class Plan:
             others = (self._scope.variables.get(name) for name in entry.aliases)
             if (found := next((v for v in others if kind_of(v) == entry.kind), None)) is None:
                 raise
+        if found is None and entry.kind == MODEL:
+            raise Missing(
+                f"`{entry.name}` is None. Give it any {entry.class_name} of the same shape to load "
+                "into, such as a copy.deepcopy of the unwrapped model"
+            )
         if found is None:
             raise Missing(f"`{entry.name}` is None")
         if kind_of(found) != entry.kind:
@@ -159,7 +170,7 @@ class Plan:
         if extra:
             put = functools.partial(core.load_state_dict, strict=False)
             self._loads.append((entry.name, put, _copy_of(extra), saved.extra))
-        self.models.add(entry.name)
+        self.models[entry.name] = model
         self.at_finish(_clear_gradients, state.parameters_of(core), saved.had_gradients)
         for root in filter(wrappers.is_fsdp2_root, state.submodules(core)):
             self.at_finish(wrappers.drop_unreduced, root)
@@ -204,7 +215,7 @@ class Plan:
             )
             if change := next(((a, b) for a, b in pairs if a and b and a != b), None):
                 what = "the learning rate" if key == "lr" else f"`{key}`"
-                self.notes.append(f"{what} of `{name}` went back from {change[0]} to {change[1]}")
+                self.settings.append(f"{what} of `{name}` went back from {' to '.join(change)}")
 
     def _reuse(self, live: Any, index: int, device: torch.device | None) -> Any:
         """The tensor that is there, since a compiled step may point to it, or else a new one."""
@@ -221,7 +232,7 @@ class Plan:
         counts = [len(group["params"]) for group in optimizer.param_groups]
         if counts != (then := [group["params"] for group in saved.groups]):
             raise SpecError(f"`{name}` had groups of {then} parameters, and now has {counts}")
-        for model in {label[0] for label, _ in saved.parameters if label} - self.models:
+        for model in {label[0] for label, _ in saved.parameters if label} - self.models.keys():
             with contextlib.suppress(Exception):  # Only to label its parameters.
                 self._scope.model_state(model, self._scope.evaluate(model))
         parameters: list[torch.Tensor] = []

@@ -200,7 +200,7 @@ def _no_room(team: Team, host: int, need: int, room: int) -> str:
         f"the snapshot needs {in_units(need)} of memory, and {where} has "
         f"{in_units(room)} to spare. Name fewer variables with --only"
     )
-    held = sum(record.slot.size for record in team.catalog.records)
+    held = sum({record.slot.number: record.slot.size for record in team.catalog.records}.values())
     return text + f", or drop some of the {in_units(held)} in %nbdist snapshots" * bool(held)
 
 

@@ -126,7 +126,8 @@ class Scope:
             return ()
         core = state.unwrap(item.value)
         same = (name for name, value in self.variables.items() if state.unwrap(value) is core)
-        return tuple(name for name in same if name != item.name and not name.startswith("_"))
+        names = (*same, *self.named.places(core))
+        return tuple(name for name in names if name != item.name and not name.startswith("_"))
 
     def model_state(self, name: str, model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its parameters and buffers, and whatever else its `state_dict` has."""

@@ -61,9 +61,7 @@ class Service:
             team = self._team(f"nbdist.snapshot({name!r})")
             lost = RankNames.current.lost() - scope.variables.keys()
             report = saving.take(team, self._writer, scope, name, names, lost)
-        for note in report.notes if in_code else ():
-            self._uplink.send(m.Note(note))
-        return report
+        return self._told(report) if in_code else report
 
     def roll_back(self, name: str | None, only: Only, in_code: bool = False) -> Report:
         name, names = None if name is None else read_name(name), parse_names(only)
@@ -72,6 +70,11 @@ class Service:
             report = Rollback(team, scope, name, in_code).run(names, self._interrupts.deferred)
         self._hold.keep_buffers()
         RankNames.current.rolled_back()
+        return self._told(report) if in_code else report
+
+    def _told(self, report: Report) -> Report:
+        for note in report.notes:
+            self._uplink.send(m.Note(note))
         return report
 
     def drop(self, names: list[str] | None) -> list[str]:

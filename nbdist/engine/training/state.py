@@ -78,7 +78,8 @@ class Named:
     def __init__(self, met: list[Found]) -> None:
         self.trainers = [found for found in met if found.kind is Kind.TRAINER]
         met = [found for found in met if found.kind is not Kind.TRAINER]
-        self._models = [found.value for found in met if found.kind is Kind.MODEL]
+        self._mentions = [found for found in met if found.kind is Kind.MODEL]
+        self._models = list({id(found.value): found.value for found in self._mentions}.values())
         first = {id(unwrap(found.value)): found for found in reversed(met)}
         cores = [unwrap(found.value) for found in first.values() if found.kind is Kind.MODEL]
         layers = {id(layer) for core in cores for layer in submodules(core)[1:]}
@@ -93,6 +94,17 @@ class Named:
 
     def of(self, *kinds: Kind) -> list[Found]:
         return [found for found in self.found if found.kind in kinds]
+
+    def places(self, model: Any) -> list[str]:
+        """Where the user's dicts and lists hold it, as `results['a']`."""
+        core, owners = unwrap(model), {found.variable for found in self.trainers}
+        same = (f for f in self._mentions if unwrap(f.value) is core and f.variable not in owners)
+        return [f.name for f in same if "[" in f.name and "._" not in f".{f.name}"]
+
+    def is_trained(self, model: Any) -> bool:
+        own = set(map(id, parameters_of(model)))
+        optimizers = (unwrap(found.value) for found in self.of(Kind.OPTIMIZER))
+        return any(not own.isdisjoint(map(id, parameters_of(one))) for one in optimizers)
 
     def wrappers(self, model: Any) -> list[Any]:
         """What is wrapped around a model, as far as the variables reach it. The outermost first."""
@@ -156,6 +168,8 @@ def _walk(variables: dict[str, Any], depth: int, preferred: Container[str] = ())
     heapq.heapify(queue)
     while queue:
         private, steps, _, name, variable, value, owner = heapq.heappop(queue)
+        if id(value) in seen and issubclass(type(value), torch.nn.Module):
+            yield Found(name, variable, value, Kind.MODEL)
         if id(value) in seen or _is_opaque(type(value)):
             continue
         seen.add(id(value))
