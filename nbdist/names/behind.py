@@ -102,14 +102,16 @@ def _accounts(ledger: Ledger, binding: Binding) -> list[tuple[int, Account]]:
 
 
 def _is_in_a_job(ledger: Ledger, name: str, jobs: Collection[int]) -> bool:
-    """A job reports only at its end. One that reads a model may well be training it."""
-    binding = ledger.observer.bindings.get(name)
+    """A job reports only at its end. It may well train a model, or fill an empty list."""
+    binding, value = ledger.observer.bindings.get(name), ledger.observer.value(name)
+    is_empty = type(value) in (list, dict) and not value
     for rank, account in _accounts(ledger, binding) if binding and jobs else ():
         assert binding is not None
         look = look_for(binding, rank)
         for stamp in account.pending.keys() & jobs:
             claim = account.pending[stamp]
-            works = name in claim.stores or (name in claim.names and look and look.weights)
+            changes = is_empty or (look and look.weights)
+            works = name in claim.stores or (name in claim.names and changes)
             if works and binding.bound <= stamp and binding.fetched < stamp:
                 return True
     return False

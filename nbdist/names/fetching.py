@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,8 +20,8 @@ from nbdist.wire.survey import fingerprint
 from nbdist.wire.twins import Entry
 
 Parts = dict[Path, Part]
-# Models and the like by id, from any pool. One may be the only copy of a run's result.
-_fetched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_UNDONE = "the notebook had changed `{name}` since the ranks got it, and the fetch undid that"
+_SWITCHED = "`{name}` is now in the ranks' mode, so call its eval() or train() again"
 
 
 class Arrival:
@@ -43,6 +42,7 @@ class Arrival:
         self._edited: dict[Node, bytes] = {}  # With their digests before the fetch.
         self._left: dict[str, list[Node]] = {}  # By name. New objects take their place.
         self._displaced: dict[str, list[Node]] = {}  # Those of them that had been edited.
+        self._switched: set[int] = set()  # Of layers whose `eval()` or `train()` it undoes.
         self._senders = senders
         self._observer.epoch += 1
         for rank in sorted({rank for ranks in senders.values() for rank in ranks}):
@@ -60,7 +60,7 @@ class Arrival:
     def _graft(
         self, rank: int, values: codec.Namespace, parts: dict[str, Parts], agreed: list[str]
     ) -> None:
-        pairs = self._pair(rank, {name: parts[name] for name in agreed})
+        pairs = self._pair({name: parts[name] for name in agreed})
         found = {name: {path: part.value for path, part in parts[name].items()} for name in values}
         for name in values:
             left = self._left_over(parts[name], pairs)
@@ -71,8 +71,8 @@ class Arrival:
         for name, value in values.items():
             self._values[name, rank], self._parts[name, rank] = value, found[name]
 
-    def _pair(self, rank: int, parts: dict[str, Parts]) -> list[tuple[Part, Any]]:
-        """First by what the ranks were sent, and then a model by its shape."""
+    def _pair(self, parts: dict[str, Parts]) -> list[tuple[Part, Any]]:
+        """First by what the ranks were sent, and then the rest of such a model by its shape."""
         by_number = self._observer.table.by_number
         pairs: dict[int, tuple[Part, Any]] = {}
         used: set[int] = set()
@@ -88,9 +88,8 @@ class Arrival:
                     pair(part, node.get())
         roots = {name: found[()].value for name, found in parts.items() if () in found}
         for name in sorted(roots, key=lambda name: not kinds.is_module(roots[name])):
-            twin = pairs.get(id(roots[name]))
-            old = twin[1] if twin else self._namespace.get(name)
-            if _is_training_state(old) and (twin or not self._is_another(name, old, rank)):
+            _, old = pairs.get(id(roots[name]), (None, None))
+            if _is_training_state(old):
                 olds = fetching.parts(old, self._form)
                 news = {path: part.value for path, part in parts[name].items()}
                 if type(old) is type(roots[name]) and _shapes(olds) == _shapes(news):
@@ -132,22 +131,6 @@ class Arrival:
         if form is not Form.OPAQUE or _changes_in_place(old):
             return True
         return fingerprint(old, self._namespace) == fingerprint(new, self._namespace)
-
-    def _is_another(self, name: str, old: Any, rank: int) -> bool:
-        """Whether the rank has replaced this one, as in a sweep, or keeps the two apart."""
-        accounts, look = self._ledger.accounts, look_for(self._observer.current(name), rank)
-        if look and accounts[rank].taken.get(name) == look.key:
-            return True
-        node = self._observer.table.by_id.get(id(old))
-        is_on_a_rank = node and any(node.number in account.versions for account in accounts)
-        return (id(old) in _fetched and not is_on_a_rank) or self._is_held_elsewhere(old, rank)
-
-    def _is_held_elsewhere(self, value: Any, rank: int) -> bool:
-        """Whether the rank has a copy of it in another name, and so keeps the two apart."""
-        node, account = self._observer.table.by_id.get(id(value)), self._ledger.accounts[rank]
-        others = account.taken.keys() - account.assigned.keys() - self._senders.keys()
-        looks = (look_for(self._observer.current(name), rank) for name in others)
-        return node is not None and any(look and node.number in look.own for look in looks)
 
     def _settings(self, values: list[Any]) -> set[int]:
         """The ids of the settings among these: what has a name and no weights, and its parts."""
@@ -202,13 +185,11 @@ class Arrival:
     # Committing
 
     def commit(self, token: str) -> list[str]:
-        """Returns the names in which it undid an edit of the notebook's."""
+        """Returns notes on the edits of the notebook's that it undid."""
         observer = self._observer
-        newer = {
-            name: fingerprint(self._namespace[name], self._namespace)
-            for name in self._senders
-            if self._is_assigned_since(name)
-        }
+        newer = {n: self._fingerprint(n) for n in self._senders if self._is_assigned_since(n)}
+        for node in self._nodes(id(old) for old, body in self._changes if _is_mode(old, body)):
+            self._switched |= {node.number} if self._edited.pop(node, None) else set()
         for old, body in self._changes:
             objects.overwrite(old, self._form(old), body)
         for node in self._nodes(id(old) for old, _ in self._changes):
@@ -217,7 +198,6 @@ class Arrival:
         for name, senders in self._senders.items():
             items = [self._values[name, rank] for rank in senders]
             self._namespace[name] = PerRank(items, senders) if senders[1:] else items[0]
-            _fetched.update({id(item): item for item in items if _is_training_state(item)})
             ranks = [rank for rank, answer in self._answers.items() if name in answer.linked]
             for account in map(self._ledger.accounts.__getitem__, ranks):
                 account.unfetched.update({node.number: name for node in self._left[name]})
@@ -234,29 +214,31 @@ class Arrival:
                     )
                     self._ledger.accounts[rank].fetched(told, look.group, self._displaced[name])
         undone = {node.number for node, digest in self._edited.items() if node.digest != digest}
-        looks = {name: observer.bindings[name].looks.values() for name in self._senders}
-        return [
-            name
-            for name in looks
-            if self._displaced[name]
-            or any(undone.intersection(its.own) for its in looks[name])
-            or (
-                name in newer and newer[name] != fingerprint(self._namespace[name], self._namespace)
-            )
-        ]
+        notes = []
+        for name, senders in self._senders.items():
+            own = {n for look in observer.bindings[name].looks.values() for n in look.own}
+            is_new = name in newer and newer[name] != self._fingerprint(name)
+            was_refused = any(name in self._answers[rank].disputed for rank in senders)
+            if self._displaced[name] or undone & own or is_new or was_refused:
+                notes.append(_UNDONE.format(name=name))
+            elif self._switched & own:
+                notes.append(_SWITCHED.format(name=name))
+        return notes
+
+    def _fingerprint(self, name: str) -> bytes | None:
+        return fingerprint(self._namespace[name], self._namespace)
 
     def _is_assigned_since(self, name: str) -> bool:
         """Whether the notebook has since assigned what came, or edited an object that it ousts."""
         rank, *others = self._senders[name]
         account, binding = self._ledger.accounts[rank], self._observer.current(name)
-        is_copy = name in account.taken and name not in self._answers[rank].worked
         is_newer = binding is None or binding.bound > account.settled.get(name, 0)
         look = look_for(binding, rank)
         if look and look.root and name in account.assigned and not self._is_in(look.root, name):
             self._observer.refresh(look.group)
             if look.edited() > account.assigned[name]:
                 return True
-        return is_copy and is_newer and not others and name in self._namespace
+        return name in account.taken and is_newer and not others and name in self._namespace
 
     def _is_in(self, node: Node, name: str) -> bool:
         return self._values[name, self._senders[name][0]] is node.get()
@@ -274,6 +256,22 @@ class Arrival:
 
 def _is_training_state(value: Any) -> bool:
     return kinds.is_module(value) or kinds.is_optimizer(value) or kinds.is_scheduler(value)
+
+
+def _is_mode(old: Any, body: Any) -> bool:
+    """Whether it is a layer, and would change in no more than its mode."""
+    if not (kinds.is_module(old) and type(body) is dict):
+        return False
+    now = objects.contents(old)
+    if now.keys() != body.keys():
+        return False
+    pairs = ((key, item, body[key]) for key, item in now.items())
+    changed = [k for k, a, b in pairs if a is not b and not (_is_plain(a, b) and a == b)]
+    return changed == ["training"]
+
+
+def _is_plain(*values: Any) -> bool:
+    return all(type(v) in objects.ATOMS or (type(v) is tuple and _is_plain(*v)) for v in values)
 
 
 def _changes_in_place(value: Any) -> bool:

@@ -34,8 +34,10 @@ from nbdist.wire.offers import Introduction, Watch
 from nbdist.wire.parcel import Package
 
 _HISTORY = 300  # So many of the cells before the pool's start are read for what they set.
-_UNDONE = "the notebook had changed `{name}` since the ranks got it, and the fetch undid that"
-_GATHERED = "`{name}` is no longer scattered; --scatter {name} slices it again"
+_GATHERED = (
+    "`{name}` is now only one rank's slice, and no longer scattered. The others are still on "
+    "their ranks: a `%%prun --out {name} --reduce cat` cell that ends with `{name}` joins them"
+)
 _USES = (
     "the fetched code reads the notebook's `{name}`, but the ranks have since {done} theirs. "
     "%nbdist fetch {name} brings it here"
@@ -285,12 +287,14 @@ class Names:
             arrival = Arrival(self._ledger, answers, senders)
             scattered = set(self._ledger.observer.scattered)
             with uninterrupted(), without_collections():
-                undone = arrival.commit(token)
+                notes = arrival.commit(token)
                 for rank, answer in answers.items():
                     self._assigned[rank] |= answer.worked & senders.keys()
             gathered = sorted(scattered - self._ledger.observer.scattered)
-        notes = [_UNDONE.format(name=name) for name in undone]
         return notes + [_GATHERED.format(name=name) for name in gathered]
+
+    def is_scattered(self, name: str) -> bool:
+        return name in self._ledger.observer.scattered
 
     def holder_of(self, name: str) -> str:
         with self._lock:

@@ -95,12 +95,24 @@ class Fetcher:
         return self._call(ranks, tasks.fetch, names, self._ranks, len(ranks) == self._size, token)
 
     def _note(self, name: str, senders: list[int], summaries: fetching.Summaries) -> str:
+        if senders[1:] and self._dispatcher.names.is_scattered(name):
+            return (
+                f"`{name}` is scattered, so it is now a PerRank of the ranks' slices. "
+                f"{name}.reduce('cat') joins them"
+            )
         if senders[1:]:
             return (
                 f"`{name}` differs between the ranks, so it is now a PerRank of their values. "
                 f"%nbdist fetch {name} --ranks {senders[0]} takes one"
             )
         have = fetching.owners(summaries, name, self._ranks)
+        if own := fetching.own_attributes(summaries, name, have):
+            first = f"{name}.{own[0]}"
+            return (
+                f"`{first}`{f' and {len(own) - 1} more' * bool(own[1:])} came from rank "
+                f"{senders[0]}, and the other ranks have other values. A `%%prun --out NAME` cell "
+                "brings each rank's"
+            )
         return f"`{name}` is only on {name_ranks(have)}" * (len(have) < len(self._ranks))
 
     def _missing(self, name: str, answers: dict[int, Answer]) -> str:

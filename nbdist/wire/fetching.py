@@ -27,6 +27,7 @@ class Summary:
     peers: frozenset[int] = frozenset()  # The ranks that have the shards.
     problem: str = ""
     uses: frozenset[str] = frozenset()  # The constants and definitions that its code reads.
+    attributes: dict[str, bytes] = field(default_factory=dict)  # The user's own, of a model.
 
 
 Summaries = dict[int, dict[str, Summary]]
@@ -48,6 +49,7 @@ class Answer:
     worked: frozenset[str] = frozenset()
     in_a_job: bool = False
     known: Sequence[str] = field(default_factory=tuple)  # All its names, if it lacks one.
+    disputed: frozenset[str] = frozenset()  # It keeps these against a change of the notebook's.
 
 
 @frozen
@@ -77,6 +79,12 @@ def senders(summaries: Summaries, name: str, ranks: Iterable[int]) -> list[int]:
 
     have = owners(summaries, name, ranks)
     return have[:1] if len(set(map(identity, have))) == 1 else have
+
+
+def own_attributes(summaries: Summaries, name: str, ranks: Sequence[int]) -> list[str]:
+    """Those in which the replicas of a model differ."""
+    found = [summaries[rank][name].attributes for rank in ranks]
+    return [key for key in sorted(set().union(*found)) if len({f.get(key) for f in found}) > 1]
 
 
 def obstacle(summaries: Summaries, names: Iterable[str]) -> str:

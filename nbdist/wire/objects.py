@@ -59,12 +59,17 @@ def _is_only_attributes(kind: type) -> bool:
     for base in kind.__mro__[:-1]:
         if base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
             return False
-        hooks = vars(base).keys() & _PICKLE_HOOKS
+        hooks = [n for n in vars(base).keys() & _PICKLE_HOOKS if not is_ours(vars(base)[n])]
         module = str(base.__module__)
         torchs = module.startswith(("torch.optim.", "torch.nn.modules.")) and "rnn" not in module
         if (hooks and not torchs) or not _is_written_in_python(base):
             return False
     return True
+
+
+def is_ours(hook: Any) -> bool:
+    """A rank's adapters add such hooks, and a class must have one form in all processes."""
+    return str(getattr(hook, "__module__", "")).startswith("nbdist.engine.adapters.")
 
 
 def _is_written_in_python(cls: type) -> bool:

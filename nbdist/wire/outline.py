@@ -9,7 +9,7 @@ import marshal
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import xxhash
@@ -147,7 +147,9 @@ class Outliner:
             if isinstance(part, ModuleType):
                 return [self._value(part)]
             form = self.form(part)
-            is_held = id(part) in members or id(part) in self._known
+            # An inner function's cell is numbered later anyway, which would look like a change.
+            is_closure = type(part) is CellType and part != CellType()  # Pickling makes empty ones.
+            is_held = id(part) in members or id(part) in self._known or is_closure
             # An opaque object's opaque parts are a library's internals, as in a DataFrame.
             if form is Form.OPAQUE and not _stands_alone(whole, part):
                 return None

@@ -88,6 +88,16 @@ def test_trainer_with_arguments_from_an_ordinary_cell(notebook, trains_together)
     trains_together(TRAINER)
 
 
+def test_an_edit_to_the_notebooks_arguments_arrives_and_keeps_the_world(notebook, trains_together):
+    notebook.run(ARGUMENTS + "arguments.learning_rate = 5")
+    notebook.run("%%prun --push arguments\nassert arguments.world_size == world_size")
+    notebook.run("arguments.learning_rate = 0.1")
+    trains_together(TRAINER)
+    notebook.run("arguments.learning_rate = 0.2")
+    read = "trainer.args.learning_rate, arguments.world_size == world_size"
+    assert set(notebook.ranks(read)) == {(0.2, True)}
+
+
 def test_an_accelerator_from_an_ordinary_cell_is_refused(notebook):
     notebook.run("from accelerate import Accelerator\nlonely = Accelerator()")
     cell = notebook.run("%%prun\nlonely.num_processes", raises="TransferError")

@@ -40,7 +40,6 @@ WRAPS = {
     "fsdp1 with its own parameters": "fsdp1(model, use_orig_params=True)",
     "fsdp2": "fsdp2(model)",
     "tensor parallel": "parallelize_module(model, mesh(), dict(up=ColwiseParallel(), down=RowwiseParallel()))",
-    "made there": "DDP(Net().to(device))",
 }  # fmt: skip
 
 
@@ -54,8 +53,7 @@ def check_a_model_comes_home(kernel, wrap):
     kernel.run("%%prun\nmodel = optimizer = scheduler = 0\ndel model, optimizer, scheduler")
     kernel.run("model = alias = Net()\nweight = model.up.weight")
     kernel.run("plain = Net()\nplains = trainers(plain)\ntrain(plain, *plains)")
-    move = "model = model.to(device)\n" * ("model" in wrap)
-    make = f"{move}model = {wrap}\noptimizer, scheduler = trainers(model)"
+    make = f"model = model.to(device)\nmodel = {wrap}\noptimizer, scheduler = trainers(model)"
     kernel.run(f"%%prun\n{make}\ntrain(model, optimizer, scheduler)")
     assert "%nbdist fetch model" in kernel.run("model").stderr
     quietly(kernel, "%nbdist fetch model")
@@ -77,7 +75,8 @@ model = model.cpu().eval()""")  # fmt: skip
     for change in ("nn.init.zeros_(model.up.weight)", "model = Net()"):
         kernel.run(change)
         assert "--push model" in kernel.run("%%prun\nmodel;").text
-        quietly(kernel, "%nbdist fetch model --ranks 1\nclose(model, plain)")
+        assert "fetch undid" in kernel.run("%nbdist fetch model --ranks 1").text
+        quietly(kernel, "close(model, plain)")
         kernel.run("%nbdist fetch model")
         assert "--push model" not in kernel.run("%%prun\nmodel;").text
     kernel.run("del optimizer, scheduler")

@@ -43,9 +43,9 @@ losses = [1, 2]""")
     assert kernel.ranks(read) == [(4, True, {"lr": 2}, 2, rows) for rows in ([0, 1], [2, 3])]
     assert kernel.ranks("made(torch.zeros(1)).item()") == [12, 12]
 
-    kernel.run("alias = model\n%nbdist fetch model, optimizer")
+    kernel.run("%nbdist fetch model, optimizer")
     assert kernel.eval(
-        "(alias.bias.item(), optimizer.param_groups[0]['params'][1] is alias.bias)"
+        "(model.bias.item(), optimizer.param_groups[0]['params'][1] is model.bias)"
     ) == (4, True)
     assert not kernel.run("%%prun\nmodel, optimizer;").stderr
     kernel.run("model = Net(3, 1)")

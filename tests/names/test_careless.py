@@ -263,3 +263,74 @@ def test_the_line_that_loads_weights_goes_past_the_wrappers(kernel):
     assert f"`{line}(...)`" in kernel.run("%%prun\nmodel;").text
     quietly(kernel, f"%%prun\n{line}(best);")
     quietly(kernel, "%%prun\nassert total(model) == total(Net())")
+
+
+def test_a_model_that_the_ranks_built_leaves_the_notebooks_baseline(kernel):
+    kernel.run(f"built = baseline = Net()\n{TRAIN.replace('model', 'built')}")
+    before = kernel.eval("total(baseline)")
+    kernel.run("%%prun\nbuilt = DDP(Net())")
+    quietly(kernel, "%nbdist fetch built")
+    assert kernel.eval("(total(baseline), total(built) == total(Net()))") == (before, True)
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+@pytest.mark.parametrize(
+    "edit", ["model.down = nn.Linear(6, 1)", "model = Net()", "model.up.bias.data += 1"]
+)
+def test_a_fetch_tells_of_what_the_ranks_refused_or_would_refuse(kernel, trained, edit, is_read):
+    kernel.run(edit)
+    if is_read:
+        assert "to replace the notebook's" in kernel.run("%%prun\nmodel;").text
+    assert "fetch undid" in kernel.run("%nbdist fetch model").text
+    quietly(kernel, "%nbdist fetch model")
+
+
+def test_a_fetch_that_undoes_only_the_mode_says_that(kernel, trained):
+    kernel.run("model.eval()")
+    said = kernel.run("%nbdist fetch model").text
+    assert "eval() or train() again" in said and "undid" not in said
+
+
+def test_a_librarys_closure_is_not_taken_for_an_edit(kernel):
+    kernel.run("""
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+source = Net()
+ema = AveragedModel(source, multi_avg_fn=get_ema_multi_avg_fn(0.5))""")
+    quietly(kernel, "%%prun\nema.update_parameters(source)")
+    quietly(kernel, "%nbdist fetch ema")
+
+
+def test_pushing_an_optimizer_leaves_weights_that_the_notebook_changed(kernel):
+    kernel.run("model = Net()\noptimizer, scheduler = trainers(model)")
+    kernel.run("%%prun --push model,optimizer,scheduler\ntrain(model, optimizer, scheduler)")
+    before = kernel.ranks("total(model)")
+    kernel.run("nn.init.zeros_(model.up.weight)\noptimizer = trainers(model)[0]")
+    said = kernel.run("%%prun --push optimizer\noptimizer;").text
+    assert "--push model" in said and "--push optimizer" not in said
+    assert kernel.ranks("total(model)") == before
+    kernel.run("del optimizer, scheduler")
+    kernel.run("%%prun\ndel optimizer, scheduler")
+
+
+def test_a_fetch_of_a_scattered_name_tells_how_to_join_it(kernel):
+    kernel.run("sliced = [0, 1, 2, 3]")
+    kernel.run("%%prun --scatter sliced\nsliced[0] += 10")
+    assert "sliced.reduce('cat')" in kernel.run("%nbdist fetch sliced").text
+    assert kernel.eval("sliced.reduce('cat')") == [10, 1, 12, 3]
+    assert "--reduce cat" in kernel.run("%nbdist fetch sliced --ranks 0").text
+    kernel.run("%%prun --out sliced --reduce cat\nsliced")
+    assert kernel.eval("sliced") == [10, 1, 12, 3]
+
+
+def test_a_fetch_names_the_results_that_each_replica_collected(kernel):
+    kernel.run("model = Net(); model.seen, model.limit = [], 3")
+    kernel.run(f"{FRESH}model = DDP(model)\nmodel.module.seen.append(rank)")
+    assert "`model.seen` came from rank 0" in kernel.run("%nbdist fetch model").text
+
+
+def test_reading_a_list_that_a_job_may_be_filling_is_told(kernel):
+    kernel.run("filled = []")
+    job = kernel.run("%%prun --background\nfilled.append(1); print('on')\nthreading.Event().wait()")
+    kernel.until(lambda: "on" in job.stdout)
+    assert "a job is working" in kernel.run("len(filled)").stderr
+    kernel.run("%nbdist interrupt")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -13,13 +14,15 @@ from nbdist.engine.names.namespace import RankNames
 from nbdist.spmd.exchange import exchange
 from nbdist.spmd.where import get_rank
 from nbdist.values import kinds
-from nbdist.wire import codec, definitions, fetching, objects
+from nbdist.wire import codec, definitions, fetching, objects, scopes
 from nbdist.wire.arrays import out_of_band
 from nbdist.wire.fetching import Answer, Part, Summary
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Path
 from nbdist.wire.outline import digest_of
 from nbdist.wire.survey import Hasher, survey
+
+_RESULTS = (int, float, list, dict, tuple, defaultdict, Counter)
 
 
 class Sending:
@@ -54,7 +57,9 @@ class Sending:
         linked = {name: found for name, found in parts.items() if self._names.is_global(name)}
         worked = self._names.fetched.prepare(token, linked, self._as_fetched, self._digest)
         worked |= {name for name in linked if self._names.is_own(name)}
-        return Answer(own, buffers, frozenset(linked), worked, self._names.in_a_job, known)
+        names, in_a_job = frozenset(linked), self._names.in_a_job
+        disputed = frozenset(n for n in linked if self._names.disputes.refuses(n, linked[n]))
+        return Answer(own, buffers, names, worked, in_a_job, known, disputed)
 
     def _summary(self, name: str) -> Summary:
         value = self._values[name]
@@ -72,6 +77,7 @@ class Sending:
         try:
             (everything := self._hasher(notice)).digest(value)
             digest = self._hasher(self._judged).digest(value)
+            attributes = self._attributes(self._plain.real(value))
             code = survey(list(classes), self._namespace)
         except Exception as error:  # A value's own __reduce__ can raise anything.
             return Summary(problem=codec.why_unsendable(error, {name: value}, self._encoder))
@@ -84,7 +90,19 @@ class Sending:
             uses=frozenset(
                 filter(self._is_light, everything.reads | code.reads | code.named_classes)
             ),
+            attributes=attributes,
         )
+
+    def _attributes(self, model: Any) -> dict[str, bytes]:
+        """Replicas are judged by their weights, but a model may also collect results."""
+        layers = model.named_modules() if kinds.is_model(model) else ()
+        return {
+            f"{path}.{key}".lstrip("."): self._hasher(self._judged).digest(item)
+            for path, layer in layers
+            if scopes.is_users_class(type(self._plain.shown(layer)))
+            for key, item in vars(layer).items()
+            if not key.startswith("_") and (type(item) in _RESULTS or kinds.is_tensor(item))
+        }
 
     def _is_light(self, name: str) -> bool:
         value = self._namespace.get(name, self)

@@ -146,7 +146,7 @@ class Delivery:
             staying |= offer.shared
             if kinds.is_editable(value):
                 staying |= {n for n in [offer.root] if n in self._twins and self._is(n, value)}
-            lent = {n for _, numbers in offer.lenders.values() for n in numbers} - offer.weights
+            lent = _borrowed(offer)
             replaced |= {
                 number
                 for number in self._twins.keys() & set(offer.numbers) - lent
@@ -226,7 +226,7 @@ class Delivery:
     # Which changes to apply
 
     def _decide(self) -> list[Merge]:
-        forced = {number for offer in self._pushed for number in offer.numbers} | {*self._adopted}
+        forced = {n for o in self._pushed for n in set(o.numbers) - _borrowed(o)} | {*self._adopted}
         forced |= {item.number for item in self._new}  # A class that the rank had from an argument.
         merges, new = [], {id(item.value): item.number for item in self._new}
         for change in self._changes:
@@ -267,6 +267,8 @@ class Delivery:
             else:
                 names.bind(offer, self._values[offer.name])
         restored = self._apply()
+        for merge in self._merges:
+            merging.adapt_again(merge)
         names.disputes.strays.update(strays)
         for twin in self._copies.of(n for offer in self._pushed for n in offer.numbers):
             names.disputes.strays.pop(twin, None)
@@ -314,6 +316,9 @@ class Delivery:
         name_of: dict[int, str] = {}
         for offer in sorted(self._offers, key=lambda offer: -len(offer.numbers)):
             name_of.update(dict.fromkeys(offer.numbers, offer.name))
+        for offer in (o for o in self._offers if not kinds.is_module(self._value(o.name))):
+            for lender, (_, weights) in offer.lenders.items():  # Pushing an optimizer spares these.
+                name_of.update(dict.fromkeys(weights if lender in self._namespace else (), lender))
         for twin in self._adopted.values():
             own, twin.pin = twin.pin, None
             self._copies.table.add(twin, own)
@@ -401,3 +406,8 @@ class Delivery:
             disputes[offer.name] = Why.DOUBT
         elif self._misses_edit(offer):
             disputes[offer.name] = Why.REPLACED
+
+
+def _borrowed(offer: Offer) -> set[int]:
+    """The parameters that a pushed optimizer leaves to the rank's model."""
+    return {n for _, numbers in offer.lenders.values() for n in numbers} - offer.weights

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbdist.engine.names.copies import Copies, Twin
@@ -13,13 +13,13 @@ from nbdist.values import kinds
 from nbdist.wire import fetching, scopes
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import Form
-from nbdist.wire.offers import Watch
+from nbdist.wire.offers import Path, Watch
 from nbdist.wire.twins import reach
 
 _SEARCH = 200_000
 _KEPT = "kept the ranks' own `{name}`, not the notebook's newer one: "
-_WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to bring it here"
-_LOAD = "both changed its weights. Start a %%prun cell with `{core}.load_state_dict(...)`."
+_WAYS_OUT = " Use --push {name} to replace it, or %nbdist fetch {name} to replace the notebook's"
+_LOAD = "their weights are trained. Start a %%prun cell with `{core}.load_state_dict(...)`."
 THE_JOBS = (
     "`{name}` is the job's, which assigned it, and not the notebook's newer one. "
     "--push {name} gives that to this cell and to the job"
@@ -60,6 +60,9 @@ class Why(enum.Enum):
     )
 
 
+_REFUSALS = (Why.ASSIGNED, Why.CHANGED, Why.SHARES, Why.BOTH, Why.WEIGHTS, Why.REPLACED)
+
+
 class Disputes:
     def __init__(self, namespace: Namespace, copies: Copies) -> None:
         self.names: dict[str, Why] = {}
@@ -76,6 +79,12 @@ class Disputes:
         self.twins = {twin: why for twin, why in self.twins.items() if twin.get() is not None}
         self.strays = {twin: name for twin, name in self.strays.items() if twin.get() is not None}
         return bool(self.names or self.twins or self.strays)
+
+    def refuses(self, name: str, parts: Mapping[Path, Any]) -> bool:
+        """Whether this value lacks an edit or an assignment that the notebook surely made."""
+        twins = map(self._copies.table.by_id.get, map(id, parts.values()))
+        whys = {self.names.get(name), *(self.twins.get(twin) for twin in twins if twin)}
+        return not whys.isdisjoint(_REFUSALS)
 
     def assigned(self, name: str) -> None:
         """The rank's new value settles a dispute, unless it may be made of the old one."""

@@ -202,6 +202,14 @@ def apply(copies: Copies, merge: Merge) -> bool:
     return found is not None and found == fingerprint(body, main_namespace())
 
 
+def adapt_again(merge: Merge) -> None:
+    """An edit to TrainingArguments brings the notebook's devices along, as their arrival did."""
+    target = merge.twin.get()
+    hook: Any = getattr(type(target), "__setstate__", None)
+    if objects.is_ours(hook) and merge.verdict is not Verdict.KEEP:
+        hook(target, dict(vars(target)))
+
+
 def relink(copies: Copies, old: Twin, new: Any) -> None:
     """Make the notebook's objects that held `old` hold `new`."""
     was = old.get()
