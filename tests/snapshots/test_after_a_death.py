@@ -273,3 +273,20 @@ def test_a_copy_that_only_the_dead_rank_kept_up_is_told_to_be_old(kernel, traini
     training.on_ranks(f"train({STATE}, 1)\n{keep}")
     assert "`kept` has not changed since it came from rank 0" in training.kill(0, 2)
     training.on_ranks("kept = None")
+
+
+@pytest.mark.parametrize("only", ["", " --only members"])
+def test_an_ensemble_comes_back_whole_though_a_loop_named_its_last(kernel, training, only):
+    build = "members = [build(seed=seed) for seed in range(2)]"
+    training.on_ranks(f"{build}\nfor {STATE} in members: train({STATE}, 1)")
+    marks = kernel.ranks(read := "[mark(*member, buffers=False) for member in members]")
+    (line,) = lines_in(training.kill(0))
+    training.on_ranks(build)
+    assert "same object" not in kernel.run(line + only).stdout
+    assert kernel.ranks(read) == marks
+
+
+def test_the_way_back_is_not_a_snapshot_of_plain_values(kernel, training):
+    training.build("'fsdp2'")
+    training.on_ranks("count = 1\nnbdist.snapshot('good')\nnbdist.snapshot('plain', only='count')")
+    assert "Snapshot `good`" in training.kill(1)

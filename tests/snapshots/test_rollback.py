@@ -346,7 +346,8 @@ def test_a_trials_result_is_not_overwritten_unasked(kernel, training):
     keep = "best = copy.deepcopy(model.module)"
     training.on_ranks(f"import copy\n{keep}\nresults = {{}}\nnbdist.snapshot()")
     assert not training.on_ranks("results['start'] = best\nnbdist.rollback()").stderr
-    training.on_ranks(f"train({STATE}, 2)\n{keep}\nresults = {{'a': (0.1, best)}}")
+    load = "best.load_state_dict(model.module.state_dict())"
+    training.on_ranks(f"train({STATE}, 2)\n{load}\nresults = {{'a': (0.1, best)}}")
     bias = kernel.ranks("best[0].bias.tolist()")
     refusal = kernel.run("%nbdist rollback", raises="UsageError").stderr
     assert "`best` is the same object as `results['a'][1]`" in refusal
@@ -362,3 +363,49 @@ def test_a_rollback_in_code_names_the_state_that_it_leaves(kernel, training):
     loop = f"nbdist.snapshot(only='model, optimizer')\ntrain({STATE}, 2)\nnbdist.rollback()"
     said = training.on_ranks(loop).stderr
     assert "does not have `scheduler`" in said and "learning rate" not in said
+
+
+@pytest.mark.parametrize("rebuild", ["pass", f"{STATE} = build()"])
+def test_a_sweep_that_is_run_again_keeps_each_trials_copy(kernel, training, rebuild):
+    training.build()
+    training.on_ranks("import copy\nresults, best = {}, network()")
+    sweep = f"""
+nbdist.snapshot()
+wanted = {{{{}}}}
+for trial in range(3):
+    {rebuild}
+    nbdist.rollback()
+    train({STATE}, {{steps}} + trial)
+    results[trial], wanted[trial] = copy.deepcopy(model.module), model.module[0].bias.tolist()
+    best = best if trial else copy.deepcopy(model.module)
+assert {{{{trial: kept[0].bias.tolist() for trial, kept in results.items()}}}} == wanted
+assert best[0].bias.tolist() == wanted[0]"""
+    for steps in (1, 2):
+        said = training.on_ranks(sweep.format(steps=steps)).stderr
+        assert "`best` is no longer the model" in said and "does not have" not in said
+    training.on_ranks("results = {}\nnbdist.rollback()")
+
+
+def test_a_moving_average_that_is_built_again_with_its_model_goes_back(kernel, training):
+    build = f"{STATE} = build()\nema = torch.optim.swa_utils.AveragedModel(model.module)"
+    training.on_ranks(f"{build}\ntrain({STATE}, 1)\nema.update_parameters(model.module)")
+    bias = kernel.ranks("nbdist.snapshot()\nema.module[0].bias.tolist()")
+    assert kernel.ranks(f"{build}\nnbdist.rollback()\nema.module[0].bias.tolist()") == bias
+
+
+def test_a_loop_variable_that_has_moved_on_does_not_mix_an_ensemble_up(kernel, training):
+    training.on_ranks(f"""
+members = [build(seed=seed) for seed in range(3)]
+for {STATE} in members: train({STATE}, 1)
+marks = [mark(*member) for member in members]
+nbdist.snapshot()
+for {STATE} in members[::-1]: train({STATE}, 1)""")
+    assert not training.on_ranks("nbdist.rollback()").stderr
+    training.on_ranks("assert [mark(*member) for member in members] == marks")
+
+
+def test_a_rate_that_a_rollback_in_code_undoes_before_any_step_is_told(kernel, training):
+    training.build()
+    training.train(1)
+    trial = "optimizer.param_groups[0]['lr'] = 0.5\nnbdist.rollback()"
+    assert "went back from 0.5" in training.on_ranks(f"nbdist.snapshot()\n{trial}").stderr

@@ -41,11 +41,12 @@ class Entry(NamedTuple):
     name: str
     kind: str
     class_name: str
-    aliases: tuple[str, ...]  # The other variables, and a model's places, that were it.
+    aliases: tuple[str, ...]  # The other variables, and places in a list or dict, that were it.
     trainer: str  # The name of the one that holds it.
     is_replicated: bool
     tensors: dict[Any, int]
     rest: Pickled
+    is_trained: bool = False  # A model, by an optimizer.
 
 
 class SavedModel(NamedTuple):
@@ -73,6 +74,7 @@ class Capture:
     def __init__(self, scope: Scope) -> None:
         self.table = Table()
         self.entries: list[Entry] = []
+        self.models: dict[str, Any] = {}
         self.random = b""
         self.notes: list[str] = []
         self.step_counts: dict[str, int] = {}  # By optimizer.
@@ -146,6 +148,7 @@ class Capture:
         distinct = {id(parameter): parameter for parameter in owners.values()}
         layouts = {key: self._scope.named.layout(p) for key, p in distinct.items()}
         whole = (key for key, p in owners.items() if layouts[id(p)] is not Layout.SHARDED)
+        self.models.update({item.name: core} if item.kind == MODEL else {})
         self._trained[item.name] = [indices[key] for key in whole]
         self._trained[item.name] += pickled.tensors * item.is_shadow
         self.joint += [item.name] * any(layout is not Layout.OWN for layout in layouts.values())
@@ -159,6 +162,7 @@ class Capture:
                 set(layouts.values()) == {Layout.REPLICATED},
                 indices,
                 pickled,
+                item.kind == MODEL and self._scope.named.is_trained(core),
             )
         )
 

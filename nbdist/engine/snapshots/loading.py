@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from nbdist.engine.snapshots.scope import (
     Scope,
     is_within,
 )
+from nbdist.engine.snapshots.targets import Known, Targets, remember
 from nbdist.engine.snapshots.team import Team, describe
 from nbdist.engine.training import state
 from nbdist.errors import SpecError
@@ -32,6 +33,8 @@ from nbdist.wire.catalog import Report, list_names
 
 _SHOWN_PROBLEMS = 6
 _SHOWN_NUMBERS = 20
+_SKIPPED = "`{name}` is not there, and was skipped. To have it, make one and roll back again"
+_SPARED = "`{name}` is no longer the model that was saved, and is left alone unless `only` names it"
 
 
 class Finding(NamedTuple):
@@ -43,17 +46,23 @@ class Finding(NamedTuple):
 
 
 class Rollback:
-    def __init__(self, team: Team, scope: Scope, name: str | None, in_code: bool) -> None:
+    def __init__(
+        self, team: Team, scope: Scope, name: str | None, in_code: bool, known: Mapping[int, Known]
+    ) -> None:
+        """`known` is by slot, and has a default."""
         self._team = team
         self._scope = scope
         self._record = team.catalog.require(name)
         self._in_code = in_code
+        self._known = known[self._record.slot.number]
 
     def run(
         self, only: Sequence[str] | None, uninterrupted: Callable[[], AbstractContextManager[None]]
     ) -> Report:
         team, record = self._team, self._record
-        findings = team.together(lambda: self._check(only))
+        copies = team.together(self._open)
+        spared = () if only or None in copies else saving.union(own or () for own in copies)
+        findings = team.together(lambda: self._check(only, spared))
         if unknown := [n for n in only or () if not any(n in f.asked for f in findings)]:
             raise SpecError(
                 f"snapshot `{record.name}` has no `{unknown[0]}`, but {list_names(record.names)}"
@@ -67,18 +76,34 @@ class Rollback:
                 self._plan.undo()
                 raise
             self._plan.finish()
+            remember(self._known, self._plan.models.items())
             is_whole = only is None and not any(finding.skips for finding in findings)
             if is_whole and (marked := team.catalog.with_restored(record.slot)) is not team.catalog:
                 team.publish(marked)
         notes = team.gather_notes([finding.notes for finding in findings])
         return Report(replace(record, names=names), notes)
 
-    def _check(self, only: Sequence[str] | None) -> Finding:
+    def _open(self) -> list[str] | None:
         blocks = saving.open_parts(self._team, self._record.slot)
-        manifest, unpacker = parts.read(*blocks, get_device())
-        plan = self._plan = Plan(self._scope, unpacker)
+        self._manifest, self._unpacker = parts.read(*blocks, get_device())
+        self._targets = Targets(self._scope, self._manifest.entries, self._known)
+        copies = self._targets.later_copies()
+        return None if copies is None else [e.name for e in copies if not self._misfits(e)]
+
+    def _misfits(self, entry: Entry) -> bool:
+        """One of another shape is no copy, but a change that the user must hear of."""
+        try:
+            Plan(self._scope, self._unpacker, self._targets).add(entry)
+        except SpecError as error:
+            return not isinstance(error, Missing)
+        return False
+
+    def _check(self, only: Sequence[str] | None, spared: Sequence[str]) -> Finding:
+        manifest, unpacker = self._manifest, self._unpacker
+        plan = self._plan = Plan(self._scope, unpacker, self._targets)
         asked = {n for n in only or () for entry in manifest.entries if _is_meant(entry, n)}
         chosen = [e for e in manifest.entries if not only or any(_is_meant(e, n) for n in only)]
+        chosen = [entry for entry in chosen if entry.name not in spared]
         progress = {e.trainer: unpacker.load(e.rest) for e in chosen if e.kind == PROGRESS}
         unfinished = {name for name, own in progress.items() if own.is_unfinished}
         problems, skipped = {}, []
@@ -106,10 +131,9 @@ class Rollback:
         problems |= self._left_behind(chosen) | self._kept_since(chosen, refuses=only is None)
         for name, own in progress.items() if not (problems or skipped) else ():
             self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
-        settings = [] if self._in_code else plan.settings  # In a loop they would never end.
-        notes = (
-            plan.notes + settings + [f"`{name}` is not there, and was skipped" for name in skipped]
-        )
+        settings = [] if self._in_code else plan.rates  # In a loop they would never end.
+        notes = plan.notes + settings + [_SKIPPED.format(name=name) for name in skipped]
+        notes += [_SPARED.format(name=name) for name in spared if self._targets.is_there(name)]
         if manifest.random:
             plan.at_finish(_set_random_state, manifest.random)
         else:
@@ -192,15 +216,20 @@ class Rollback:
     def _others(self) -> list[str]:
         """Training state that stays as it is."""
         inside = [found.name for found in self._scope.named.trainers]
-        copies = (item.name for item in shadows.find(self._scope))
+        copies = () if self._in_code else (item.name for item in shadows.find(self._scope))
         return [c for c in copies if not any(is_within(c, n) for n in self._record.names)] + [
             found.name
             for found in self._scope.named.found
             if id(state.unwrap(found.value)) not in self._plan.targets
             if found.kind.value != OBJECT and found.name not in self._record.names
-            if found.kind.value != MODEL or state.parameters_of(found.value)
+            if found.kind.value != MODEL or self._counts(found.value)
             if not any(is_within(found.name, trainer) for trainer in inside)
         ]
+
+    def _counts(self, model: Any) -> bool:
+        """A sweep in code would hear of each result that it has put away."""
+        is_trained = self._scope.named.is_trained
+        return is_trained(model) if self._in_code else bool(state.parameters_of(model))
 
     def _load(self) -> dict[str, str]:
         try:
@@ -232,7 +261,7 @@ def rollback_line(name: str, only: Sequence[str] = (), *, in_code: bool) -> str:
 
 
 def _is_meant(entry: Entry, name: str) -> bool:
-    return is_within(entry.name, name) or name in entry.aliases
+    return any(is_within(own, name) for own in (entry.name, *entry.aliases))
 
 
 def _place(entry: Entry) -> tuple[bool, bool]:
@@ -253,10 +282,12 @@ def _is_made_later(entry: Entry, resumes: bool, scope: Scope) -> bool:
 
 def _resume(resume: trainers.Resume, trainer: Any) -> None:
     name, progress, waiting, unpacker, _ = resume
-    plan = Plan(Scope([{"trainer": trainer}], (), ()), unpacker)
+    scope = Scope([{"trainer": trainer}], (), ())
+    own = [e._replace(name="trainer" + e.name.removeprefix(name), aliases=()) for e in waiting]
+    plan = Plan(scope, unpacker, Targets(scope, own, {}))
     with torch.no_grad():
-        for entry in waiting:
-            plan.add(entry._replace(name="trainer" + entry.name.removeprefix(name), aliases=()))
+        for entry in own:
+            plan.add(entry)
         plan.load()
         plan.finish()
     trainers.adapt(trainer).go_back(progress, starting=True)

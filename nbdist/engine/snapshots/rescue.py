@@ -180,7 +180,7 @@ def _save(
     if len(set(first.steps)) > 1:
         counts = zip(first.optimizers, first.steps, strict=True)
         lines.append(f"Steps: {', '.join(f'{steps:,} of `{name}`' for name, steps in counts)}.")
-    lines += _other_deaths(team.catalog) if tells_others else []
+    lines += _other_deaths(team.catalog, record) if tells_others else []
     own = [name for name in names if name not in lent]
     such_as = f"its own {list_names(own)}" if own else "a best model that no other rank kept"
     lines.append(
@@ -202,13 +202,14 @@ def _save(
     return "\n".join(lines)
 
 
-def _other_deaths(catalog: Catalog) -> list[str]:
+def _other_deaths(catalog: Catalog, latest: Record) -> list[str]:
     return [
         f"Snapshot `{old.name}`, from an earlier death, "
         f"{'is further on' if old.restored else 'was never restored in full'}. "
         f"It has {old.contents}, and may be the one that you want:\n"
         f"    {rollback_line(old.name, in_code=False)}"
-        for old in reversed(catalog.automatic()[:-1])
+        for old in reversed(catalog.automatic())
+        if old.name != latest.name
     ]
 
 
@@ -226,7 +227,8 @@ def _way_back(record: Record, local: Collection[str] = (), outer: Collection[str
 
 def _from_earlier(team: Team) -> str:
     """The latest gets a name of its own, since the cell that builds the model may replace it."""
-    if (latest := team.catalog.find(None)) is None:
+    trained = [record for record in team.catalog.records if record.steps is not None]
+    if (latest := trained[-1] if trained else team.catalog.find(None)) is None:
         return ""
     age = in_words(max(0, time.time() - latest.time))
     text = f"Snapshot `{latest.name}`, from {age} ago, has {latest.contents}."
@@ -234,4 +236,4 @@ def _from_earlier(team: Team) -> str:
         latest = replace(latest, name=team.catalog.next_automatic_name(), source=latest.name)
         team.publish(team.catalog.with_record(latest))
         text += f" It is kept as `{latest.name}`."
-    return "\n".join([text, _way_back(latest), *_other_deaths(team.catalog)])
+    return "\n".join([text, _way_back(latest), *_other_deaths(team.catalog, latest)])

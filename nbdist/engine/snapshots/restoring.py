@@ -26,10 +26,9 @@ from nbdist.engine.snapshots.scope import (
     OPTIMIZER,
     PROGRESS,
     VALUE,
-    Missing,
     Scope,
-    kind_of,
 )
+from nbdist.engine.snapshots.targets import Targets
 from nbdist.engine.snapshots.team import describe
 from nbdist.engine.training import counters, state, wrappers
 from nbdist.errors import SpecError
@@ -37,12 +36,13 @@ from nbdist.spmd.where import get_device, synchronize_device
 
 
 class Plan:
-    def __init__(self, scope: Scope, unpacker: Unpacker) -> None:
+    def __init__(self, scope: Scope, unpacker: Unpacker, targets: Targets) -> None:
         self.notes: list[str] = []
-        self.settings: list[str] = []  # Notes on those that it changes.
+        self.rates: list[str] = []  # Notes on settings that training may have changed since.
         self.targets: set[int] = set()  # The ids of the objects that it restores.
         self._scope = scope
         self._unpacker = unpacker
+        self._find = targets.of
         self.models: dict[str, Any] = {}
         self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, int]] = {}
         self._loads: list[tuple[str, Callable[[Any], Any], Any, Any]] = []  # With now and then.
@@ -55,7 +55,11 @@ class Plan:
             return self._add_value(entry)
         if entry.kind == PROGRESS:
             return self._add_progress(entry)
-        target = self._find(entry)
+        for target in self._find(entry):
+            self._add_object(entry, target)
+        return None
+
+    def _add_object(self, entry: Entry, target: Any) -> None:
         core = state.unwrap(target)
         if entry.kind != MODEL and type(core).__name__ != entry.class_name:
             now = type(core).__name__
@@ -72,7 +76,7 @@ class Plan:
         now = _copy_of(core.state_dict())
         if state.kind_of(core) is state.Kind.SCHEDULER and type(now) is type(saved) is dict:
             settings = inspect.signature(type(core)).parameters.keys() - {"last_epoch"}
-            self._tell_settings(entry.name, sorted(settings), [now], [saved])
+            self.notes += _changed_settings(entry.name, sorted(settings), [now], [saved])
         return self._loads.append((entry.name, core.load_state_dict, now, saved))
 
     def at_finish(self, step: Callable[..., object], *args: Any) -> None:
@@ -102,25 +106,6 @@ class Plan:
         torch.clear_autocast_cache()  # It holds casts of the old weights.
         for step in self._finishes:
             step()
-
-    def _find(self, entry: Entry) -> Any:
-        try:
-            found = self._scope.evaluate(entry.name)
-        except Missing:
-            others = (self._scope.variables.get(name) for name in entry.aliases)
-            if (found := next((v for v in others if kind_of(v) == entry.kind), None)) is None:
-                raise
-        if found is None and entry.kind == MODEL:
-            raise Missing(
-                f"`{entry.name}` is None. Give it any {entry.class_name} of the same shape to load "
-                "into, such as a copy.deepcopy of the unwrapped model"
-            )
-        if found is None:
-            raise Missing(f"`{entry.name}` is None")
-        if kind_of(found) != entry.kind:
-            now = type(found).__name__
-            raise SpecError(f"`{entry.name}` is no longer a {entry.kind}, but of class {now}")
-        return found
 
     def _copy(self, target: torch.Tensor, index: int, what: str) -> None:
         was, now = self._unpacker.stored[index], self._unpacker.live.describe(target)
@@ -201,21 +186,11 @@ class Plan:
             device = parameters[place].device if follows else None
             new[field] = self._reuse(live.get(field), index, device)
         settings = [key for key in getattr(optimizer, "defaults", ()) if key != "params"]
-        self._tell_settings(entry.name, settings, optimizer.param_groups, saved.groups)
+        is_untried = counters.steps(optimizer) in (0, saved.steps)
+        notes = self.notes if is_untried else self.rates
+        notes += _changed_settings(entry.name, settings, optimizer.param_groups, saved.groups)
         self.at_finish(_set_optimizer, optimizer, parameters, saved)
         self.at_finish(_clear_gradients, parameters, saved.had_gradients)
-
-    def _tell_settings(
-        self, name: str, keys: Iterable[str], now: list[Any], then: list[Any]
-    ) -> None:
-        """`now` and `then` are groups of them. The user may have meant to try new ones."""
-        for key in keys:
-            pairs = (
-                (_shown(a.get(key)), _shown(b.get(key))) for a, b in zip(now, then, strict=True)
-            )
-            if change := next(((a, b) for a, b in pairs if a and b and a != b), None):
-                what = "the learning rate" if key == "lr" else f"`{key}`"
-                self.settings.append(f"{what} of `{name}` went back from {' to '.join(change)}")
 
     def _reuse(self, live: Any, index: int, device: torch.device | None) -> Any:
         """The tensor that is there, since a compiled step may point to it, or else a new one."""
@@ -257,6 +232,17 @@ class Refused(SpecError):
     def __init__(self, name: str, why: str) -> None:
         super().__init__(why)
         self.name = name
+
+
+def _changed_settings(name: str, keys: Iterable[str], now: list[Any], then: list[Any]) -> list[str]:
+    """`now` and `then` are groups of them. The user may have meant to try new ones."""
+    notes = []
+    for key in keys:
+        pairs = ((_shown(a.get(key)), _shown(b.get(key))) for a, b in zip(now, then, strict=True))
+        if change := next(((a, b) for a, b in pairs if a and b and a != b), None):
+            what = "the learning rate" if key == "lr" else f"`{key}`"
+            notes.append(f"{what} of `{name}` went back from {change[0]} to {change[1]}")
+    return notes
 
 
 def _shown(setting: Any) -> str:

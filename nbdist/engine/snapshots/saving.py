@@ -16,6 +16,7 @@ from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.memory import Block
 from nbdist.engine.snapshots.parts import Writer, host_part, rank_part
 from nbdist.engine.snapshots.scope import Scope
+from nbdist.engine.snapshots.targets import Known, remember
 from nbdist.engine.snapshots.team import Team
 from nbdist.engine.training import executor
 from nbdist.errors import SpecError
@@ -58,6 +59,7 @@ def take(
     name: str,
     only: Sequence[str] | None,
     lost: frozenset[str],
+    known: dict[int, Known],
 ) -> Report:
     capture = Capture(scope)
     shares_a_host = len(set(team.hosts)) < len(team.hosts)
@@ -88,8 +90,10 @@ def take(
         writer.alike = equal(team.together(lambda: capture.digests(likely)))
     if slot is None or writer.alike != likely:
         slot, _ = write(team, writer, capture, writer.alike)
+    known.pop(slot.number, None)
     record = Record(name, slot, time.time(), names, looks[0].steps)
     team.publish(team.catalog.with_record(record))
+    remember(known.setdefault(slot.number, {}), capture.models.items())
     return Report(record, team.gather_notes([own.notes for own in looks]))
 
 

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -20,6 +21,7 @@ from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
 from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.scope import Scope, parse_names
+from nbdist.engine.snapshots.targets import Known
 from nbdist.engine.snapshots.team import Team
 from nbdist.engine.steering import frames
 from nbdist.engine.steering.boundaries import callers
@@ -46,6 +48,7 @@ class Service:
         self._hold = hold
         self._memory = Memory(uplink.ask_keeper)
         self._writer = Writer()
+        self._known: defaultdict[int, Known] = defaultdict(dict)  # By slot.
         self._survey: rescue.Survey | None = None
         counters.count_steps()
 
@@ -60,14 +63,15 @@ class Service:
         with self._scope(callers(sys._getframe())) as scope:
             team = self._team(f"nbdist.snapshot({name!r})")
             lost = RankNames.current.lost() - scope.variables.keys()
-            report = saving.take(team, self._writer, scope, name, names, lost)
+            report = saving.take(team, self._writer, scope, name, names, lost, self._known)
         return self._told(report) if in_code else report
 
     def roll_back(self, name: str | None, only: Only, in_code: bool = False) -> Report:
         name, names = None if name is None else read_name(name), parse_names(only)
         with self._scope(callers(sys._getframe())) as scope:
             team = self._team(f"nbdist.rollback({name!r})")
-            report = Rollback(team, scope, name, in_code).run(names, self._interrupts.deferred)
+            rollback = Rollback(team, scope, name, in_code, self._known)
+            report = rollback.run(names, self._interrupts.deferred)
         self._hold.keep_buffers()
         RankNames.current.rolled_back()
         return self._told(report) if in_code else report
@@ -104,6 +108,7 @@ class Service:
             self.survey()
         survey, self._survey = self._survey, None
         assert survey is not None
+        self._known.clear()
         with _plain_modes():
             said = rescue.run(self._team("the snapshot after a death"), survey, replaced)
         if survey.is_saved:

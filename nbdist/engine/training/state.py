@@ -78,8 +78,8 @@ class Named:
     def __init__(self, met: list[Found]) -> None:
         self.trainers = [found for found in met if found.kind is Kind.TRAINER]
         met = [found for found in met if found.kind is not Kind.TRAINER]
-        self._mentions = [found for found in met if found.kind is Kind.MODEL]
-        self._models = list({id(found.value): found.value for found in self._mentions}.values())
+        self._met = met
+        self._models = list({id(f.value): f.value for f in met if f.kind is Kind.MODEL}.values())
         first = {id(unwrap(found.value)): found for found in reversed(met)}
         cores = [unwrap(found.value) for found in first.values() if found.kind is Kind.MODEL]
         layers = {id(layer) for core in cores for layer in submodules(core)[1:]}
@@ -95,16 +95,29 @@ class Named:
     def of(self, *kinds: Kind) -> list[Found]:
         return [found for found in self.found if found.kind in kinds]
 
-    def places(self, model: Any) -> list[str]:
+    def places(self, value: Any) -> list[str]:
         """Where the user's dicts and lists hold it, as `results['a']`."""
-        core, owners = unwrap(model), {found.variable for found in self.trainers}
-        same = (f for f in self._mentions if unwrap(f.value) is core and f.variable not in owners)
-        return [f.name for f in same if "[" in f.name and "._" not in f".{f.name}"]
+        return self._places.get(id(unwrap(value)), [])
+
+    @functools.cached_property
+    def _places(self) -> dict[int, list[str]]:
+        places: dict[int, list[str]] = {}
+        owners = {found.variable for found in self.trainers}
+        for found in self._met:
+            is_public = found.variable not in owners and "._" not in f".{found.name}"
+            if is_public and "[" in found.name and not found.name.endswith(".optimizer"):
+                own = places.setdefault(id(unwrap(found.value)), [])
+                own += [found.name] * (found.name.removesuffix(".module") not in own)
+        return places
 
     def is_trained(self, model: Any) -> bool:
-        own = set(map(id, parameters_of(model)))
-        optimizers = (unwrap(found.value) for found in self.of(Kind.OPTIMIZER))
-        return any(not own.isdisjoint(map(id, parameters_of(one))) for one in optimizers)
+        return not self._trained.isdisjoint(map(id, parameters_of(model)))
+
+    @functools.cached_property
+    def _trained(self) -> set[int]:
+        return {
+            id(p) for found in self.of(Kind.OPTIMIZER) for p in parameters_of(unwrap(found.value))
+        }
 
     def wrappers(self, model: Any) -> list[Any]:
         """What is wrapped around a model, as far as the variables reach it. The outermost first."""
@@ -152,7 +165,7 @@ def named(variables: Mapping[str, Any], preferred: Container[str] = ()) -> Named
 
 def _walk(variables: dict[str, Any], depth: int, preferred: Container[str] = ()) -> Iterator[Found]:
     """Preferred variables first, then public names before private, then short before long."""
-    order, seen = itertools.count(), set()
+    order, seen, kinds = itertools.count(), set(), dict[int, Kind]()
     queue: list[tuple[int, int, int, str, str, Any, Kind | None]] = [
         (
             name.startswith("_") + _DEPTH * (name not in preferred),
@@ -168,8 +181,8 @@ def _walk(variables: dict[str, Any], depth: int, preferred: Container[str] = ())
     heapq.heapify(queue)
     while queue:
         private, steps, _, name, variable, value, owner = heapq.heappop(queue)
-        if id(value) in seen and issubclass(type(value), torch.nn.Module):
-            yield Found(name, variable, value, Kind.MODEL)
+        if kinds.get(id(value), Kind.TRAINER) is not Kind.TRAINER:  # One more of its names.
+            yield Found(name, variable, value, kinds[id(value)])
         if id(value) in seen or _is_opaque(type(value)):
             continue
         seen.add(id(value))
@@ -177,7 +190,7 @@ def _walk(variables: dict[str, Any], depth: int, preferred: Container[str] = ())
         # A `state_dict` covers an object's helpers, but not the optimizer or model that it serves.
         covered = owner is not None if kind is Kind.OTHER else kind is owner is Kind.SCHEDULER
         if kind is not None and not covered:
-            yield Found(name, variable, value, kind)
+            yield Found(name, variable, value, kinds.setdefault(id(value), kind))
         owner = owner if kind in (None, Kind.MODEL) else kind
         for step, part in _parts(value, depth - steps - 1) if steps < depth else ():
             if not _is_opaque(type(part)):
