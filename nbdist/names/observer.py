@@ -243,21 +243,30 @@ class Observer:
 
     def _visit(self, tops: Iterable[Any]) -> list[Node]:
         found = [node for node in dict.fromkeys(tops) if node.get() is not None]
-        seen = set(found)
+        seen, inlined = set(found), {}
         for node in found:
-            if node.epoch != self.epoch:
-                self._examine(node)
+            if node.epoch != self.epoch and (parts := self._examine(node)):
+                inlined[node] = parts
             for child in node.children:
                 if child not in seen:
                     seen.add(child)
                     found.append(child)
+        # A part that was numbered after it was hashed would look like a change the next time.
+        for node, parts in inlined.items():
+            if node.version == self.stamp and not self.table.by_id.keys().isdisjoint(parts):
+                node.digest = b""
+                self._examine(node)
+                found += [child for child in dict.fromkeys(node.children) if child not in seen]
+                seen.update(node.children)
         return found
 
-    def _examine(self, node: Node) -> None:
+    def _examine(self, node: Node) -> list[int]:
+        """Returns the ids of the parts that it hashed with the object."""
         outliner, value = self._outliner, node.get()
         if value is None:
-            return
+            return []
         children = outliner.children = []
+        outliner.inlined = []
         homes = outliner.homes = set()
         outliner.size = 0
         outline = outliner.outline(value, node.form)
@@ -269,6 +278,7 @@ class Observer:
             node.version = self.stamp if node.digest else node.version
             node.digest, node.size = digest, outliner.size
         node.children, node.epoch = tuple(children), self.epoch
+        return outliner.inlined
 
     def _code(self, value: Any, form: Form, homes: set[str]) -> Code | None:
         if form is not Form.CODE:
@@ -324,7 +334,7 @@ class Observer:
         if not inside and key is not ... and not (_is_keyed(top) or _has_key(top, key)):
             key, surely = ..., False
         nodes = _outside_classes([top])[:_SMALL_OBJECTS] if inside else [top]
-        if inside and key is ... and kinds.is_module(value):
+        if inside and key is ... and kinds.is_model(value):  # A metric may keep lists.
             nodes = [node for node in nodes if node.form is Form.ARRAY]
         for node in nodes:
             if node is not top and node.size > _SMALL_BYTES:  # It is not sent on a guess.

@@ -27,7 +27,9 @@ class Summary:
     peers: frozenset[int] = frozenset()  # The ranks that have the shards.
     problem: str = ""
     uses: frozenset[str] = frozenset()  # The constants and definitions that its code reads.
-    attributes: dict[str, bytes] = field(default_factory=dict)  # The user's own, of a model.
+    attributes: dict[str, bytes] = field(
+        default_factory=dict
+    )  # Of a model, where it may collect results.
 
 
 Summaries = dict[int, dict[str, Summary]]

@@ -138,6 +138,8 @@ def members(value: Any) -> set[int]:
     own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
     held = [item for item in gc.get_referents(value) if item is not own]
     held += own.values() if type(own) is dict else ()
+    if type(value) is FunctionType:  # Made on first use, so pickling would seem to change it.
+        held.append(value.__annotations__)
     if type(own) is dict and kinds.is_module(value):  # torch keeps these attributes apart.
         held += [item for table in MODULE_TABLES for item in own.get(table, {}).values()]
     held += [item for part in held if type(part) is tuple for item in part]

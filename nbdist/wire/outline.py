@@ -9,7 +9,7 @@ import marshal
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import xxhash
@@ -57,6 +57,7 @@ class Outliner:
     ) -> None:
         self.children: list[Entry] = []  # Those met since the caller last replaced this list.
         self.homes: set[str] = set()  # The same for modules, and the modules of classes.
+        self.inlined: list[int] = []  # The same for the ids of parts that had no number.
         self.size = 0  # Bytes hashed for arrays and opaque objects, since the caller reset it.
         self._namespace = namespace
         self._known = known
@@ -147,14 +148,14 @@ class Outliner:
             if isinstance(part, ModuleType):
                 return [self._value(part)]
             form = self.form(part)
-            # An inner function's cell is numbered later anyway, which would look like a change.
-            is_closure = type(part) is CellType and part != CellType()  # Pickling makes empty ones.
-            is_held = id(part) in members or id(part) in self._known or is_closure
+            is_held = id(part) in members or id(part) in self._known
             # An opaque object's opaque parts are a library's internals, as in a DataFrame.
             if form is Form.OPAQUE and not _stands_alone(whole, part):
                 return None
             if form is Form.CODE or (is_held and form is not Form.VALUE):
                 return [repr(self.summary(part))]
+            if form is not Form.VALUE:
+                self.inlined.append(id(part))
             return None
 
         return self._hash(Hasher(self._namespace, stand_in), whole)

@@ -295,7 +295,9 @@ def test_a_librarys_closure_is_not_taken_for_an_edit(kernel):
     kernel.run("""
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 source = Net()
-ema = AveragedModel(source, multi_avg_fn=get_ema_multi_avg_fn(0.5))""")
+ema = AveragedModel(source, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+exec("def hook(*_): pass", library := {"__name__": "library"})
+ema.handle = ema.module.up.register_forward_hook(library["hook"])""")
     quietly(kernel, "%%prun\nema.update_parameters(source)")
     quietly(kernel, "%nbdist fetch ema")
 
@@ -334,3 +336,18 @@ def test_reading_a_list_that_a_job_may_be_filling_is_told(kernel):
     kernel.until(lambda: "on" in job.stdout)
     assert "a job is working" in kernel.run("len(filled)").stderr
     kernel.run("%nbdist interrupt")
+
+
+def test_a_push_that_is_refused_names_all_that_must_go_with_it(kernel):
+    kernel.run("whole = Net()\nsteps, rates = trainers(whole)")
+    kernel.run("%%prun\ntrain(whole, steps, rates)")
+    refusal = kernel.run("%%prun --push whole\npass", "TransferError").traceback
+    assert "--push rates,steps,whole" in refusal
+    kernel.run("%%prun --push rates,steps,whole\nassert rates.last_epoch == 0")
+
+
+def test_an_edit_that_reaches_only_the_fetched_rank_says_that(kernel):
+    kernel.run("split = {'lr': 1}")
+    kernel.run("%%prun\nsplit['loss'] = rank")
+    kernel.run("%nbdist fetch split\n%nbdist fetch split --ranks 0\nsplit['lr'] = 2")
+    assert "reached only the ranks that it was fetched from" in kernel.run("%%prun\nsplit;").text

@@ -22,7 +22,7 @@ from nbdist.wire.offers import Path
 from nbdist.wire.outline import digest_of
 from nbdist.wire.survey import Hasher, survey
 
-_RESULTS = (int, float, list, dict, tuple, defaultdict, Counter)
+_COLLECTIONS = (list, dict, defaultdict, Counter)
 
 
 class Sending:
@@ -99,10 +99,15 @@ class Sending:
         return {
             f"{path}.{key}".lstrip("."): self._hasher(self._judged).digest(item)
             for path, layer in layers
-            if scopes.is_users_class(type(self._plain.shown(layer)))
             for key, item in vars(layer).items()
-            if not key.startswith("_") and (type(item) in _RESULTS or kinds.is_tensor(item))
+            if not key.startswith("_") and self._may_be_a_result(layer, item)
         }
+
+    def _may_be_a_result(self, layer: Any, item: Any) -> bool:
+        """A library's metric has tensors and lists. Its many numbers are settings."""
+        if type(item) in (int, float, tuple):
+            return scopes.is_users_class(type(self._plain.shown(layer)))
+        return type(item) in _COLLECTIONS or kinds.is_tensor(item)
 
     def _is_light(self, name: str) -> bool:
         value = self._namespace.get(name, self)

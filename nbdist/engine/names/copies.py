@@ -98,7 +98,7 @@ class Copies:
 
     def outline(self, value: Any, form: Form) -> Any:
         outliner = self.outliner
-        outliner.children, outliner.homes, outliner.size = [], set(), 0
+        outliner.children, outliner.inlined, outliner.homes, outliner.size = [], [], set(), 0
         try:
             return outliner.outline(kinds.local_part(value) if form is Form.ARRAY else value, form)
         except Exception:  # The rank has put something in it that cannot be pickled.

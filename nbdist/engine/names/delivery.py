@@ -76,7 +76,8 @@ class Delivery:
             if offer.follows_forced and not origin.own:
                 if offer.name in self._names.origins and self._names.is_touched(offer.name):
                     pushed = next(other.name for other in self._offers if other.forced)
-                    raise TransferError(cannot_share(offer.name, pushed))
+                    together = (o.name for o in self._offers if o.forced or o.follows_forced)
+                    raise TransferError(cannot_share(offer.name, pushed, together))
             elif not offer.forced:
                 rebound = offer.bound > origin.stamp
                 if not (offer.has_value and (rebound or self._misses_edit(offer))):
@@ -375,7 +376,9 @@ class Delivery:
                 pair = (twin.get(), change.body)
                 are_weights = all(map(kinds.is_parameter, pair))
                 is_loaded = are_weights and pair[0].requires_grad == pair[1].requires_grad
-                disputes.twins[twin] = Why.WEIGHTS if is_loaded else Why.BOTH
+                is_others = any(o.from_others and change.number in o.numbers for o in self._offers)
+                why = Why.FROM_OTHERS if is_others else Why.BOTH
+                disputes.twins[twin] = Why.WEIGHTS if is_loaded else why
             elif merge.verdict is Verdict.FREEZE:
                 continue
             elif twin.is_disguised and merge.verdict is Verdict.MERGE:
@@ -405,7 +408,7 @@ class Delivery:
         if origin.own and offer.doubt > origin.stamp:
             disputes[offer.name] = Why.DOUBT
         elif self._misses_edit(offer):
-            disputes[offer.name] = Why.REPLACED
+            disputes[offer.name] = Why.FROM_OTHERS if offer.from_others else Why.REPLACED
 
 
 def _borrowed(offer: Offer) -> set[int]:

@@ -208,10 +208,10 @@ def _is_built_on(value: Any, model: Any) -> bool:
     return kinds.is_model(value) and any(part is model for part in value.modules())
 
 
-def cannot_share(first: str, second: str) -> str:
-    both = ",".join(sorted({first, second}))
+def cannot_share(first: str, second: str, others: Iterable[str] = ()) -> str:
+    names = ",".join(sorted({first, second, *others}))
     return (
         f"`{second}` shares objects with `{first}` in the notebook, but the ranks have changed or "
-        f"replaced their `{first}`. Make `{second}` on the ranks, or replace both with "
-        f"--push {both}"
+        f"replaced their `{first}`. Make `{second}` on the ranks, or replace all with "
+        f"--push {names}. That gives them the notebook's state, an optimizer's too"
     )
