@@ -290,3 +290,17 @@ def test_the_way_back_is_not_a_snapshot_of_plain_values(kernel, training):
     training.build("'fsdp2'")
     training.on_ranks("count = 1\nnbdist.snapshot('good')\nnbdist.snapshot('plain', only='count')")
     assert "Snapshot `good`" in training.kill(1)
+
+
+def test_a_sweep_goes_on_after_a_death_with_its_best_copy_and_its_average(kernel, training):
+    build = f"{STATE} = build()\nbest, mean = (copy.deepcopy(model.module) for _ in range(2))"
+    training.on_ranks(f"import copy\n{build}\nnbdist.snapshot('warm')")
+    start = kernel.ranks("mean[0].bias.tolist()")
+    trial = f"train({STATE}, 2)\nbest = copy.deepcopy(model.module)\nmean[0].bias.data += 1"
+    best = kernel.ranks(f"{trial}\nbest[0].bias.tolist()")
+    (line,) = lines_in(training.kill(1))
+    training.on_ranks(f"import copy\n{build}")
+    kernel.run(line)
+    kernel.run("%nbdist rollback warm")
+    assert kernel.ranks("best[0].bias.tolist()") == best
+    assert kernel.ranks("mean[0].bias.tolist()") == start

@@ -386,6 +386,44 @@ assert best[0].bias.tolist() == wanted[0]"""
     training.on_ranks("results = {}\nnbdist.rollback()")
 
 
+def test_a_best_copy_is_spared_though_the_snapshot_has_no_optimizer(kernel, training):
+    training.on_ranks("import copy\nmodel = build()[0]\nbest = copy.deepcopy(model.module)")
+    trial = "model.module[0].bias.data.fill_(7)\nbest = copy.deepcopy(model.module)"
+    training.on_ranks(f"nbdist.snapshot()\n{trial}\nnbdist.rollback()")
+    assert set(
+        kernel.ranks("[m[0].bias[0].item() == 7 for m in (best, model.module)] == [1, 0]")
+    ) == {True}
+
+
+@pytest.mark.parametrize(("only", "is_spared"), [(None, True), (f"{STATE}, best", False)])
+def test_a_copy_of_a_rebuilt_and_trained_model_is_spared_unless_named(
+    kernel, training, only, is_spared
+):
+    training.build()
+    training.on_ranks(f"import copy\nbest = network()\nnbdist.snapshot(only={only!r})")
+    training.build()
+    training.train(1)
+    bias = kernel.ranks("best = copy.deepcopy(model.module)\nbest[0].bias.tolist()")
+    assert (kernel.ranks("nbdist.rollback()\nbest[0].bias.tolist()") == bias) == is_spared
+
+
+def test_a_left_over_loop_variable_does_not_take_a_rebuilt_members_place(kernel, training):
+    training.on_ranks("members = [build(seed=n)[0] for n in range(2)]\nfor model in members: pass")
+    before = kernel.ranks(read := "[member.module[0].bias.tolist() for member in members]")
+    again = "members = [build(seed=9)[0] for _ in range(2)]"
+    assert not training.on_ranks(f"nbdist.snapshot()\n{again}\nnbdist.rollback()").stderr
+    assert kernel.ranks(read) == before
+
+
+def test_only_leaves_what_a_loop_variable_has_now(kernel, training):
+    training.on_ranks(f"members = [build(), build()]\nfor {STATE} in members: pass")
+    kernel.run("%nbdist snapshot")
+    training.build("seed=5")
+    student = training.train(1)
+    kernel.run("%nbdist rollback --only members")
+    assert training.mark() == student
+
+
 def test_a_moving_average_that_is_built_again_with_its_model_goes_back(kernel, training):
     build = f"{STATE} = build()\nema = torch.optim.swa_utils.AveragedModel(model.module)"
     training.on_ranks(f"{build}\ntrain({STATE}, 1)\nema.update_parameters(model.module)")

@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     is_replicated: bool
     tensors: dict[Any, int]
     rest: Pickled
-    is_trained: bool = False  # A model, by an optimizer.
+    is_vital: bool = False  # A model that an optimizer trains, or that the user named.
 
 
 class SavedModel(NamedTuple):
@@ -86,7 +86,7 @@ class Capture:
         self.random = pickle.dumps(list(map(generator_state, global_generators())))
         for item in items:
             try:
-                self._add(item)
+                self._add(item, is_named=only is not None)
             except Exception as error:
                 why = f"`{item.name}` cannot be saved ({describe(error)})"
                 # Loaders and the like often have a `state_dict` that only some settings allow.
@@ -117,7 +117,7 @@ class Capture:
     ) -> dict[str, bytes]:
         return {name: self.table.digest(self.comparable[name], targets or {}) for name in names}
 
-    def _add(self, item: Item) -> None:
+    def _add(self, item: Item, *, is_named: bool) -> None:
         """Nothing is added for an object with no state, such as a loss function."""
         core = state.unwrap(item.value)
         tensors: dict[Any, Any] = {}
@@ -162,7 +162,7 @@ class Capture:
                 set(layouts.values()) == {Layout.REPLICATED},
                 indices,
                 pickled,
-                item.kind == MODEL and self._scope.named.is_trained(core),
+                item.kind == MODEL and (is_named or self._scope.named.is_trained(core)),
             )
         )
 

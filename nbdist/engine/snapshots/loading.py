@@ -60,8 +60,7 @@ class Rollback:
         self, only: Sequence[str] | None, uninterrupted: Callable[[], AbstractContextManager[None]]
     ) -> Report:
         team, record = self._team, self._record
-        copies = team.together(self._open)
-        spared = () if only or None in copies else saving.union(own or () for own in copies)
+        spared = saving.union(team.together(lambda: self._open(only)))
         findings = team.together(lambda: self._check(only, spared))
         if unknown := [n for n in only or () if not any(n in f.asked for f in findings)]:
             raise SpecError(
@@ -83,12 +82,13 @@ class Rollback:
         notes = team.gather_notes([finding.notes for finding in findings])
         return Report(replace(record, names=names), notes)
 
-    def _open(self) -> list[str] | None:
+    def _open(self, only: Sequence[str] | None) -> list[str]:
+        """Returns the names to spare."""
         blocks = saving.open_parts(self._team, self._record.slot)
         self._manifest, self._unpacker = parts.read(*blocks, get_device())
-        self._targets = Targets(self._scope, self._manifest.entries, self._known)
-        copies = self._targets.later_copies()
-        return None if copies is None else [e.name for e in copies if not self._misfits(e)]
+        self._targets = Targets(self._scope, self._manifest.entries, self._known, only)
+        copies = () if only else self._targets.later_copies()
+        return [entry.name for entry in copies if not self._misfits(entry)]
 
     def _misfits(self, entry: Entry) -> bool:
         """One of another shape is no copy, but a change that the user must hear of."""
@@ -228,8 +228,9 @@ class Rollback:
 
     def _counts(self, model: Any) -> bool:
         """A sweep in code would hear of each result that it has put away."""
-        is_trained = self._scope.named.is_trained
-        return is_trained(model) if self._in_code else bool(state.parameters_of(model))
+        named = self._scope.named
+        is_live = named.is_trained(model) or named.layout(model) is not state.Layout.OWN
+        return is_live if self._in_code else bool(state.parameters_of(model))
 
     def _load(self) -> dict[str, str]:
         try:

@@ -21,7 +21,7 @@ from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
 from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.scope import Scope, parse_names
-from nbdist.engine.snapshots.targets import Known
+from nbdist.engine.snapshots.targets import Known, forget_steady
 from nbdist.engine.snapshots.team import Team
 from nbdist.engine.steering import frames
 from nbdist.engine.steering.boundaries import callers
@@ -108,9 +108,13 @@ class Service:
             self.survey()
         survey, self._survey = self._survey, None
         assert survey is not None
-        self._known.clear()
+        team, scope = self._team("the snapshot after a death"), self._new_scope([])
+        for known in self._known.values():
+            forget_steady(known, scope)
+        if spare := team.catalog.spare:  # It may be about to hold other models.
+            self._known.pop(spare.number, None)
         with _plain_modes():
-            said = rescue.run(self._team("the snapshot after a death"), survey, replaced)
+            said = rescue.run(team, survey, replaced)
         if survey.is_saved:
             RankNames.current.mark_saved()
         return said

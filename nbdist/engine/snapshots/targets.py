@@ -15,8 +15,8 @@ import torch
 
 from nbdist.engine.snapshots.entries import Entry
 from nbdist.engine.snapshots.packing import local
-from nbdist.engine.snapshots.scope import MODEL, PROGRESS, VALUE, Missing, Scope, kind_of
-from nbdist.engine.training import state
+from nbdist.engine.snapshots.scope import MODEL, PROGRESS, VALUE, Missing, Scope, is_within, kind_of
+from nbdist.engine.training import counters, state
 from nbdist.errors import SpecError
 
 # By name, the models that a snapshot was taken from in this process, or last went into.
@@ -27,8 +27,23 @@ def remember(known: Known, models: Iterable[tuple[str, Any]]) -> None:
     known.update({name: weakref.ref(state.unwrap(model)) for name, model in models})
 
 
+def forget_steady(known: Known, scope: Scope) -> None:
+    """After a death, models are built again. Only a name that had moved on still has a copy."""
+    for name, model in list(known.items()):
+        with contextlib.suppress(Exception):  # It has moved on.
+            if model() is state.unwrap(scope.evaluate(name)):
+                del known[name]
+
+
 class Targets:
-    def __init__(self, scope: Scope, entries: Sequence[Entry], known: Known) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        entries: Sequence[Entry],
+        known: Known,
+        only: Sequence[str] | None = None,
+    ) -> None:
+        self._only = only
         self._scope = scope
         self._known = known
         self._entries = [entry for entry in entries if entry.kind not in (VALUE, PROGRESS)]
@@ -43,15 +58,26 @@ class Targets:
 
     def of(self, entry: Entry) -> list[Any]:
         """What has its name, and what has its place in a list or dict. Raises if there is none."""
-        own = self._named[entry.name]
-        held = (self._at(name, entry.kind) for name in entry.aliases if "[" in name)
-        free = [value for value in held if value is not None and _key(value) not in self._claims]
-        placed = list({_key(value): value for value in reversed(free)}.values())
+        if self._only and not self._is_asked(entry.name):
+            asked = (self._at(name, entry.kind) for name in filter(self._is_asked, entry.aliases))
+            if found := _distinct(asked):
+                return found
+        own, placed = self._named[entry.name], self._placed(entry)
         if placed and (own is None or self._claims[_key(own)] > 1):
             return placed
-        is_result = entry.kind == MODEL and entry.name in self._known
-        others = [value for value in placed if not is_result or self._scope.named.is_trained(value)]
-        return [*others, self._by_name(entry)]
+        if entry.kind == MODEL and entry.name in self._known:  # The place may have a new result.
+            is_trained = self._scope.named.is_trained
+            is_left_over = not (self._is_new(entry.name) or is_trained(own))
+            placed = [value for value in placed if is_left_over or is_trained(value)]
+        return [*placed, self._by_name(entry)]
+
+    def _is_asked(self, name: str) -> bool:
+        return any(is_within(name, asked) for asked in self._only or ())
+
+    def _placed(self, entry: Entry) -> list[Any]:
+        """What is in its places, unless that is some entry's by name."""
+        held = _distinct(self._at(name, entry.kind) for name in entry.aliases if "[" in name)
+        return [value for value in held if _key(value) not in self._claims]
 
     def _by_name(self, entry: Entry) -> Any:
         try:
@@ -72,22 +98,11 @@ class Targets:
             raise SpecError(f"`{entry.name}` is no longer a {entry.kind}, but of class {now}")
         return found
 
-    def later_copies(self) -> list[Entry] | None:
-        """Those whose names have since been given another model to keep, such as a trial's result.
-
-        None if this process is new, since then all had to be built again.
-        """
-        if not self._known:
-            return None
+    def later_copies(self) -> list[Entry]:
+        """Those whose names have since been given another model to keep, as a trial's result."""
         models = [entry for entry in self._entries if entry.kind == MODEL]
-        trained = [e.name for e in models if e.is_trained and self._named[e.name] is not None]
-        fresh = [self._named[name] for name in trained if self._is_new(name)]
-        return [
-            entry
-            for entry in models
-            if trained and not entry.is_trained and self._is_new(entry.name)
-            if self._is_kept(entry.name, fresh)
-        ]
+        new = [entry for entry in models if not entry.is_vital and self._is_new(entry.name)]
+        return [e for e in new if self._is_beside_another(e, models) and self._is_kept(e.name)]
 
     def is_there(self, name: str) -> bool:
         return self._named.get(name) is not None
@@ -96,20 +111,36 @@ class Targets:
         now = self._named[name]
         return name in self._known and (now is None or self._known[name]() is not state.unwrap(now))
 
-    def _is_kept(self, name: str, fresh: list[Any]) -> bool:
+    def _is_beside_another(self, entry: Entry, models: list[Entry]) -> bool:
+        """With no optimizer in the snapshot, the one in training is the one that has stayed."""
+        others = [other for other in models if self.is_there(other.name)]
+        stayed = (o for o in others if not (self._is_new(o.name) or self._placed(o)))
+        is_like_one = any(other.class_name == entry.class_name for other in stayed)
+        return is_like_one or any(other.is_vital for other in others)
+
+    def _is_kept(self, name: str) -> bool:
         """A copy of a model that has just been built again is a moving average at its start."""
-        if (model := self._named[name]) is None:
+        named, model = self._scope.named, self._named[name]
+        if model is None:
             return "[" in name
-        return not (self._scope.named.is_trained(model) or any(_equal(model, m) for m in fresh))
+        optimizers = (state.unwrap(found.value) for found in named.of(state.Kind.OPTIMIZER))
+        stepped = {id(p) for o in optimizers if counters.steps(o) for p in state.parameters_of(o)}
+        trained = filter(named.is_trained, (found.value for found in named.of(state.Kind.MODEL)))
+        fresh = (m for m in trained if stepped.isdisjoint(map(id, state.parameters_of(m))))
+        return not (named.is_trained(model) or any(_equal(model, other) for other in fresh))
 
 
 def _key(value: Any) -> int:
     return id(state.unwrap(value))
 
 
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list(
+        {_key(value): value for value in reversed(list(values)) if value is not None}.values()
+    )
+
+
 def _equal(first: Any, second: Any) -> bool:
     ours, theirs = (list(map(local, state.parameters_of(model))) for model in (first, second))
-    pairs = zip(ours, theirs, strict=False)
-    return len(ours) == len(theirs) and all(
-        torch.equal(a.cpu(), b.to("cpu", a.dtype)) for a, b in pairs
-    )
+    alike = (torch.equal(a.cpu(), b.to("cpu", a.dtype)) for a, b in zip(ours, theirs, strict=False))
+    return len(ours) == len(theirs) and all(alike)
