@@ -51,8 +51,8 @@ def lengths(batch: Any) -> list[int]:
 
 
 def gives_fields(batches: object) -> bool:
-    """Whether its lists are known to be a batch's fields: a loader has collated already."""
-    return any(kind.__module__ == "torch.utils.data.dataloader" for kind in type(batches).__mro__)
+    """Whether its lists are known to be a batch's fields. Another collator may give samples."""
+    return getattr(batches, "collate_fn", None) is torch.utils.data.default_collate
 
 
 def may_be_fields(lists: Sequence[Any], stacked: Sequence[Any]) -> bool:

@@ -183,11 +183,13 @@ def test_a_loaders_fields_of_one_shape_are_weighted_by_their_samples(pool3, caps
         return {"loss": (model(batch[-2]) - batch[-1]).square().mean()}
 
     executor, whole = ParallelExecutor(pool3, model, step), step(model, (x, y))["loss"]
-    for batches in (loader, iter(loader)):
-        assert_close(executor.run(["loss"], pool3.feed_parallel(batches))[0], whole)
+    assert_close(executor.run(["loss"], pool3.feed_parallel(loader))[0], whole)
+    of_samples = torch.utils.data.DataLoader(x, 3, collate_fn=list)
+    assert [batch.shape for batch in pool3.feed_parallel(of_samples)] == [(3, 4)] * 3
     assert not capsys.readouterr().err
-    with pytest.warns(UserWarning, match="make it a tuple"):
-        pool3.feed_parallel(list(loader))
+    for batches in (list(loader), iter(loader)):
+        with pytest.warns(UserWarning, match="make it a tuple"):
+            pool3.feed_parallel(batches)
     for _ in range(2):
         executor.run(["loss"], pool3.feed_parallel((torch.ones(2), *batch) for batch in loader))
     assert capsys.readouterr().err.count("[2, 2, 2], but another has [4, 4, 1]") == 1
