@@ -383,7 +383,7 @@ assert best[0].bias.tolist() == wanted[0]"""
     for steps in (1, 2):
         said = training.on_ranks(sweep.format(steps=steps)).stderr
         assert "`best` is no longer the model" in said and "does not have" not in said
-    training.on_ranks("results = {}\nnbdist.rollback()")
+    assert "`results[0]` is no" in training.on_ranks("results = {}\nnbdist.rollback()").stderr
 
 
 def test_a_best_copy_is_spared_though_the_snapshot_has_no_optimizer(kernel, training):

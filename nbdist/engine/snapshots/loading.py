@@ -34,7 +34,7 @@ from nbdist.wire.catalog import Report, list_names
 _SHOWN_PROBLEMS = 6
 _SHOWN_NUMBERS = 20
 _SKIPPED = "`{name}` is not there, and was skipped. To have it, make one and roll back again"
-_SPARED = "`{name}` is no longer the model that was saved, and is left alone unless `only` names it"
+_SPARED = "`{name}` is no longer the model that was saved, and goes back only if `only` names it"
 
 
 class Finding(NamedTuple):
@@ -133,7 +133,7 @@ class Rollback:
             self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
         settings = [] if self._in_code else plan.rates  # In a loop they would never end.
         notes = plan.notes + settings + [_SKIPPED.format(name=name) for name in skipped]
-        notes += [_SPARED.format(name=name) for name in spared if self._targets.is_there(name)]
+        notes += [_SPARED.format(name=name) for name in spared]
         if manifest.random:
             plan.at_finish(_set_random_state, manifest.random)
         else:

@@ -104,16 +104,13 @@ class Targets:
         new = [entry for entry in models if not entry.is_vital and self._is_new(entry.name)]
         return [e for e in new if self._is_beside_another(e, models) and self._is_kept(e.name)]
 
-    def is_there(self, name: str) -> bool:
-        return self._named.get(name) is not None
-
     def _is_new(self, name: str) -> bool:
         now = self._named[name]
         return name in self._known and (now is None or self._known[name]() is not state.unwrap(now))
 
     def _is_beside_another(self, entry: Entry, models: list[Entry]) -> bool:
         """With no optimizer in the snapshot, the one in training is the one that has stayed."""
-        others = [other for other in models if self.is_there(other.name)]
+        others = [other for other in models if self._named[other.name] is not None]
         stayed = (o for o in others if not (self._is_new(o.name) or self._placed(o)))
         is_like_one = any(other.class_name == entry.class_name for other in stayed)
         return is_like_one or any(other.is_vital for other in others)
