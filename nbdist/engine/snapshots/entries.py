@@ -30,7 +30,7 @@ from nbdist.engine.snapshots.scope import (
 )
 from nbdist.engine.snapshots.team import describe
 from nbdist.engine.training import counters, state, wrappers
-from nbdist.engine.training.state import Kind, Layout
+from nbdist.engine.training.state import Layout
 from nbdist.errors import SpecError
 
 WEIGHT, STATE, GROUP = "weight", "state", "group"  # The first word of an optimizer's keys.
@@ -189,10 +189,7 @@ class Capture:
         return False, True
 
     def _has_stepped(self, model: Any) -> bool:
-        own = set(map(id, state.parameters_of(model)))
-        optimizers = (state.unwrap(found.value) for found in self._scope.named.of(Kind.OPTIMIZER))
-        mine = (o for o in optimizers if not own.isdisjoint(map(id, state.parameters_of(o))))
-        return _have_gradients(model) or any(map(counters.steps, mine))
+        return _have_gradients(model) or self._scope.has_stepped(model)
 
     def _optimizer(
         self, name: str, optimizer: Any

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from nbdist.engine.snapshots import trainers
 from nbdist.engine.snapshots.packing import is_storable
-from nbdist.engine.training import state
+from nbdist.engine.training import counters, state
 from nbdist.engine.training.state import Kind, Layout, Named
 from nbdist.errors import SpecError
 from nbdist.values import kinds
@@ -145,6 +145,14 @@ class Scope:
         """Or serves something that is, as a scheduler does."""
         inside = state.named({"value": value}).found
         return any(self.named.layout(found.value) is Layout.SHARDED for found in inside)
+
+    def has_stepped(self, model: Any) -> bool:
+        """Whether one of its optimizers has."""
+        optimizers = (state.unwrap(found.value) for found in self.named.of(Kind.OPTIMIZER))
+        stepped = {
+            id(p) for o in filter(counters.steps, optimizers) for p in state.parameters_of(o)
+        }
+        return not stepped.isdisjoint(map(id, state.parameters_of(model)))
 
     def ddp_wrappers(self, model: Any) -> list[Any]:
         return [m for m in self.named.wrappers(model) if isinstance(m, DistributedDataParallel)]

@@ -16,7 +16,7 @@ import torch
 from nbdist.engine.snapshots.entries import Entry
 from nbdist.engine.snapshots.packing import local
 from nbdist.engine.snapshots.scope import MODEL, PROGRESS, VALUE, Missing, Scope, is_within, kind_of
-from nbdist.engine.training import counters, state
+from nbdist.engine.training import state
 from nbdist.errors import SpecError
 
 # By name, the models that a snapshot was taken from in this process, or last went into.
@@ -120,10 +120,8 @@ class Targets:
         named, model = self._scope.named, self._named[name]
         if model is None:
             return "[" in name
-        optimizers = (state.unwrap(found.value) for found in named.of(state.Kind.OPTIMIZER))
-        stepped = {id(p) for o in optimizers if counters.steps(o) for p in state.parameters_of(o)}
         trained = filter(named.is_trained, (found.value for found in named.of(state.Kind.MODEL)))
-        fresh = (m for m in trained if stepped.isdisjoint(map(id, state.parameters_of(m))))
+        fresh = (m for m in trained if not self._scope.has_stepped(m))
         return not (named.is_trained(model) or any(_equal(model, other) for other in fresh))
 
 
