@@ -45,6 +45,11 @@ step(alone, sgd(alone), *make_data().tensors)
 """
 
 
+def pytest_itemcollected(item):
+    """The libraries are absent from a plain install, where a test without the mark would run."""
+    item.add_marker(pytest.mark.integration)
+
+
 @pytest.fixture(scope="session")
 def notebook(tmp_path_factory):
     """One pool of two CPU ranks for all the libraries, so each meets what the others left."""

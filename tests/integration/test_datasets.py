@@ -7,8 +7,6 @@ import pytest
 from nbdist.values.fold import fold
 from nbdist.values.split import split
 
-pytestmark = pytest.mark.integration
-
 
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize(

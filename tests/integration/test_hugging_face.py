@@ -1,7 +1,5 @@
 import pytest
 
-pytestmark = pytest.mark.integration
-
 ACCELERATE = """
 from accelerate import Accelerator
 accelerator = Accelerator({})

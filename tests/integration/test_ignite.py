@@ -1,7 +1,5 @@
 import pytest
 
-pytestmark = pytest.mark.integration
-
 TRAINING = """
 import ignite.distributed as idist
 from ignite.engine import create_supervised_trainer

@@ -1,8 +1,3 @@
-import pytest
-
-pytestmark = pytest.mark.integration
-
-
 def test_loguru_logs_from_the_ranks_whether_or_not_it_can_be_sent(notebook):
     notebook.run("from loguru import logger")
     log = "%%prun\nlogger.info('from {}', rank)"

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.integration
-
 DEFINITIONS = """
 import tempfile
 import monai.data as md

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.integration
-
 
 @pytest.mark.parametrize("place", ["conf.lr", "conf.opt.lr", "conf['opt']['lr']"])
 def test_setting_a_value_back_arrives_and_leaves_the_ranks_others(kernel, place):

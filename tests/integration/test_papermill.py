@@ -1,8 +1,6 @@
 import nbformat
 import pytest
 
-pytestmark = pytest.mark.integration
-
 
 def test_a_notebook_runs_headless_with_a_parameter(tmp_path):
     papermill = pytest.importorskip("papermill")

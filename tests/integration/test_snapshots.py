@@ -6,8 +6,6 @@ import pytest
 
 from tests.integration.conftest import COMMON
 
-pytestmark = pytest.mark.integration
-
 # All rows are equal, so the weights do not depend on the loader's position.
 SHARED = """
 row = torch.ones(4), torch.ones(1)

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.integration
-
 SETUP = """
 import itertools, random, time, types
 from torch.nn.parallel import DistributedDataParallel as DDP

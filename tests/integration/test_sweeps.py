@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.integration
-
 TRIALS = """
 import os, tempfile, torch
 from torch.utils.data import DataLoader, TensorDataset

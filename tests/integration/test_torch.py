@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.integration
-
 SCRIPT = """
 import argparse, os, sys
 import torch, torch.distributed as dist
