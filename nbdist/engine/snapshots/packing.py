@@ -23,7 +23,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_WORDS = 1024
 _SAMPLE_ELEMENTS = 8
 _BUFFER_BYTES = 1 << 16
-_CACHED_BYTES = 1 << 19  # With its copy, it must fit a core's own cache.
+_CACHED_BYTES = 1 << 18  # With its copy, it must fit a core's own cache.
 
 _WRITABLE = 0x200  # PyBUF_WRITE
 _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(

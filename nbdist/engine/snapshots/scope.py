@@ -132,7 +132,7 @@ class Scope:
     def model_state(self, name: str, model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its parameters and buffers, and whatever else its `state_dict` has."""
         outer = self.named.wrappers(model)[0]
-        if any(state.is_a(m, "FullyShardedDataParallel") for m in state.submodules(outer)):
+        if state.among(state.submodules(outer), "FullyShardedDataParallel"):
             return _fsdp1_shards(outer), {}
         everything = state.unwrap(model).state_dict(keep_vars=True)  # FSDP2 reshards for this.
         own = set(map(id, state.tensors_of(state.unwrap(model))))

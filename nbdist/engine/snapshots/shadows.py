@@ -22,9 +22,11 @@ _PARTS = 64  # A longer container is data, unless it is itself the copy.
 
 def find(scope: Scope) -> list[Item]:
     """A container of such copies is taken whole, since building again may leave it empty."""
-    models = [_Shapes(state.unwrap(found.value)) for found in scope.named.of(state.Kind.MODEL)]
+    candidates = [own for own in _candidates(scope) if _starts_with_an_array(own[-1])]
+    met = scope.named.of(state.Kind.MODEL) if candidates else ()
+    models = [_Shapes(state.unwrap(found.value)) for found in met]
     found: dict[str, Any] = {}
-    for variable, name, value in _candidates(scope):
+    for variable, name, value in candidates:
         if any(shapes.fit(value) for shapes in models):
             whole = scope.variables[variable]
             is_plain = type(whole) in _CONTAINERS and not state.named({variable: whole}).found
@@ -69,6 +71,12 @@ class _Shapes:
         tensors = set(map(identity, filter(torch.is_tensor, items)))
         shapes = Counter(tuple(item.shape) for item in items)
         return Counter() < self._trained <= shapes and tensors.isdisjoint(map(identity, self._own))
+
+
+def _starts_with_an_array(value: Any) -> bool:
+    if type(value) not in _CONTAINERS:
+        return type(value) is torch.Tensor and value.dim() == 1
+    return _is_array(next(iter(value.values() if isinstance(value, dict) else value), None))
 
 
 def _is_array(value: Any) -> bool:

@@ -145,16 +145,14 @@ class Named:
 
     @functools.cached_property
     def _wrapped(self) -> dict[int, Layout]:
-        layouts = {}
+        layouts: dict[int, Layout] = {}
         modules = self.modules
         for module in modules:
             if isinstance(module, DistributedDataParallel) and _spans_all_ranks(module):
-                for name, parameter in module.module.named_parameters():
-                    if name not in module.parameters_to_ignore:
-                        layouts[id(parameter)] = Layout.REPLICATED
-        for module in modules:  # FSDP2 shows plain tensors between a forward and a backward pass.
-            if is_a(module, "FullyShardedDataParallel", "FSDPModule"):
-                layouts.update(dict.fromkeys(map(id, parameters_of(module)), Layout.SHARDED))
+                layouts.update(dict.fromkeys(map(id, _averaged(module)), Layout.REPLICATED))
+        # FSDP2 shows plain tensors between a forward and a backward pass.
+        for module in among(modules, "FullyShardedDataParallel", "FSDPModule"):
+            layouts.update(dict.fromkeys(map(id, parameters_of(module)), Layout.SHARDED))
         return layouts
 
 
@@ -298,6 +296,19 @@ def is_a(value: object, *class_names: str) -> bool:
     return bool([kind for kind in type(value).__mro__ if kind.__name__ in class_names])
 
 
+def among(modules: list[torch.nn.Module], *class_names: str) -> list[torch.nn.Module]:
+    """Those of these classes. A model has far fewer classes than layers."""
+    samples = dict(zip(map(type, modules), modules, strict=True))
+    wanted = {kind for kind, module in samples.items() if is_a(module, *class_names)}
+    return [module for module in modules if type(module) in wanted]
+
+
+def _averaged(model: DistributedDataParallel) -> list[torch.Tensor]:
+    if not (ignored := model.parameters_to_ignore):
+        return parameters_of(model.module)
+    return [p for name, p in model.module.named_parameters() if name not in ignored]
+
+
 def _spans_all_ranks(model: DistributedDataParallel) -> bool:
     group = vars(model).get("process_group")
     return isinstance(group, dist.ProcessGroup) and group.size() == dist.get_world_size()
@@ -315,10 +326,11 @@ def submodules(model: torch.nn.Module) -> list[torch.nn.Module]:
     """The model first. Unlike `modules()`, it bears with one that is half built."""
     found, seen = [model], {id(model), id(None)}
     for module in found:
-        for child in list(_own(module, "_modules").values()):
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
+        if children := module.__dict__.get("_modules"):
+            for child in list(children.values()):
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(child)
     return found
 
 
@@ -381,13 +393,16 @@ def parameters_of(owner: object) -> list[torch.Tensor]:
     if isinstance(owner, Optimizer):
         return [p for group in getattr(owner, "param_groups", ()) for p in group["params"]]
     modules = submodules(owner) if isinstance(owner, torch.nn.Module) else []
-    found = [p for module in modules for p in list(_own(module, "_parameters").values())]
-    return _tensors({id(parameter): parameter for parameter in found}.values())
+    found = _listed(modules, "_parameters")
+    return list(dict(zip(map(id, found), found, strict=True)).values())
 
 
-def tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+def tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:
     """Its parameters and buffers. May repeat."""
-    for module in submodules(model):
-        yield from _tensors(
-            [*_own(module, "_parameters").values(), *_own(module, "_buffers").values()]
-        )
+    modules = submodules(model)
+    return _listed(modules, "_parameters") + _listed(modules, "_buffers")
+
+
+def _listed(modules: list[torch.nn.Module], table: str) -> list[torch.Tensor]:
+    tables = filter(None, [module.__dict__.get(table) for module in modules])
+    return [tensor for own in tables for tensor in list(own.values()) if tensor is not None]
