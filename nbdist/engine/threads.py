@@ -34,7 +34,8 @@ def is_background(thread: threading.Thread) -> bool:
 
 
 def _background() -> list[threading.Thread]:
-    return list(filter(is_background, set(threading.enumerate()) - _engines))
+    alive = threading.enumerate()
+    return [] if _engines.issuperset(alive) else list(filter(is_background, alive))
 
 
 def any_at_work() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 import __future__
 
+import functools
 import itertools
 import re
 from argparse import Namespace
@@ -107,6 +108,7 @@ def _prepare(shell: Any, text: str, first_line: int) -> tuple[m.Cell, Usage]:
     return m.Cell(source, filename, frozenset(usage.sure_writes), futures), usage
 
 
+@functools.lru_cache(maxsize=32)  # Cells are run again and again.
 def _usage(source: str) -> Usage | None:
     try:
         return analyse(source)

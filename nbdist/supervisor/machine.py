@@ -309,8 +309,9 @@ class Machine:
             state.harm(damage)
         if state.damage is Damage.GROUPS or state.health not in (Health.READY, Health.DAMAGED):
             return
-        ended = {r: Snapshot(d.traffic, d.operations) for r, d in call.results.items()}
-        if not failures and (text := deadlock.mixed_up(ended)):
+        results = call.results.items()
+        ended = {r: Snapshot(d.traffic, d.operations) for r, d in results if d.operations}
+        if ended and not failures and (text := deadlock.mixed_up(ended)):
             state.harm(Damage.GROUPS)
             call.error = call.error or DeadlockError(text, call.ranks)
         elif state.sees_whole_group and (left := state.leftovers()):

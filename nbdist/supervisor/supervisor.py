@@ -48,7 +48,7 @@ class _Open:
 
     call: Call
     courier: Courier | None = None  # Once it has begun.
-    tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # By rank.
+    tasks: dict[int, asyncio.Future[Any]] = field(default_factory=dict)  # What each rank is at.
     is_look: bool = False
     released: bool = False
 
@@ -194,14 +194,14 @@ class Supervisor:
                 if not call.may_start():
                     self.stop([call], on.Cause.UNWANTED)
             case do.Deliver(_, rank):
-                entry.tasks[rank] = self._start(self._attempt(self._deliver, entry, rank))
+                self._attempt(self._deliver, entry, rank)
             case do.Run(_, rank):
                 # With nothing to move it goes at once, unless a waiting event may yet stop it.
                 others = (e for e in self._events if not isinstance(e, on.Handed))
-                is_ready = not call.run_on(rank)[1] and len(list(others)) == 1
-                answer = self._ask_to_run(call, rank, ()) if is_ready else None
-                run = functools.partial(self._run, answer=answer)
-                entry.tasks[rank] = self._start(self._attempt(run, entry, rank))
+                if not call.run_on(rank)[1] and len(list(others)) == 1:
+                    self._ask_to_run(call, rank, ())
+                else:
+                    self._attempt(self._hand_and_run, entry, rank)
             case do.CancelTransfer(_, rank):
                 entry.tasks[rank].cancel()
             case do.End():
@@ -243,14 +243,17 @@ class Supervisor:
         if time.monotonic() - began > _SHOW_TRANSFER_SECONDS:
             self.switchboard.post(call.console.status, transfer_status(moved, total))
 
-    async def _attempt(
+    def _attempt(
         self, work: Callable[[Call, Courier, int], Awaitable[None]], entry: _Open, rank: int
     ) -> None:
-        assert entry.courier is not None
-        try:
-            await work(entry.call, entry.courier, rank)
-        except Exception as error:
-            self._feed(on.Finished(entry.call.order.id, rank, error))
+        async def attempt() -> None:
+            assert entry.courier is not None
+            try:
+                await work(entry.call, entry.courier, rank)
+            except Exception as error:
+                self._feed(on.Finished(entry.call.order.id, rank, error))
+
+        entry.tasks[rank] = self._start(attempt())
 
     async def _hand(
         self, call: Call, courier: Courier, rank: int, packages: Sequence[Package]
@@ -269,28 +272,38 @@ class Supervisor:
         call.on_receipt(rank, receipt)
         self._feed(on.Delivered(call.order.id, rank, receipt))
 
-    def _ask_to_run(self, call: Call, rank: int, parcels: tuple[Parcel, ...]) -> Awaitable[m.Done]:
-        lends = self._cluster.hosts[self._cluster.members[rank].host].lends
-        is_look = self._open[call.order.id].is_look
-        request = evolve(call.run_on(rank)[0], parcels=parcels, lends=lends, is_look=is_look)
-        answer = self._cluster.ask(rank, request)
-        self._feed(on.Handed(call.order.id, rank))
-        return answer
+    async def _hand_and_run(self, call: Call, courier: Courier, rank: int) -> None:
+        self._ask_to_run(call, rank, await self._hand(call, courier, rank, call.run_on(rank)[1]))
 
-    async def _run(
-        self, call: Call, courier: Courier, rank: int, answer: Awaitable[m.Done] | None
-    ) -> None:
-        if answer is None:
-            parcels = await self._hand(call, courier, rank, call.run_on(rank)[1])
-            answer = self._ask_to_run(call, rank, parcels)
-        done = await answer
-        call.on_done(rank, done)
-        if done.value is not None and not done.value_follows:
-            call.values[rank] = done.value.keep()
+    def _ask_to_run(self, call: Call, rank: int, parcels: tuple[Parcel, ...]) -> None:
+        """With a callback, since a task for each rank is a tenth of an empty call."""
+        entry = self._open[call.order.id]
+        lends = self._cluster.hosts[self._cluster.members[rank].host].lends
+        request = evolve(call.run_on(rank)[0], parcels=parcels, lends=lends, is_look=entry.is_look)
+        answer = entry.tasks[rank] = self._cluster.ask(rank, request)
+        answer.add_done_callback(functools.partial(self._on_answer, entry, rank))
+        self._feed(on.Handed(call.order.id, rank))
+
+    def _on_answer(self, entry: _Open, rank: int, answer: asyncio.Future[m.Done]) -> None:
+        if answer.cancelled():
+            return
+        call = entry.call
+        try:
+            call.on_done(rank, done := answer.result())
+            if done.value_follows:
+                return self._attempt(functools.partial(self._take_value, done), entry, rank)
+            if done.value is not None:
+                call.values[rank] = done.value.keep()
+        except Exception as error:
+            return self._feed(on.Finished(call.order.id, rank, error))
         self._feed(on.Ran(call.order.id, rank, done))
-        if done.value is not None and done.value_follows:
-            call.values[rank] = await courier.receive(rank, done.value)
-            self._feed(on.Finished(call.order.id, rank))
+
+    async def _take_value(self, done: m.Done, call: Call, courier: Courier, rank: int) -> None:
+        """Only now does the machine hear of it, so that a cancelled transfer is still released."""
+        assert done.value is not None
+        self._feed(on.Ran(call.order.id, rank, done))
+        call.values[rank] = await courier.receive(rank, done.value)
+        self._feed(on.Finished(call.order.id, rank))
 
     async def _relay(self, ask: int, rank: int, answer: Awaitable[Any]) -> None:
         try:

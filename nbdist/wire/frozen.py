@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
@@ -29,16 +32,19 @@ def frozen(cls: type[T]) -> type[T]:
     return dataclass(eq=False, repr=False)(cls)
 
 
-def _values(record: Any) -> tuple[Any, ...]:
-    return tuple(getattr(record, f.name) for f in record.__dataclass_fields__.values() if f.compare)
+@functools.cache
+def _values(cls: Any) -> Callable[[Any], Any]:
+    """Gives what counts of a record: its class, and its fields."""
+    return operator.attrgetter("__class__", *(f.name for f in fields(cls) if f.compare))
 
 
 def _equals(record: Any, other: Any) -> bool:
-    return type(record) is type(other) and _values(record) == _values(other)
+    values = _values(record.__class__)
+    return type(record) is type(other) and bool(values(record) == values(other))
 
 
 def _hash(record: Any) -> int:
-    return hash(_values(record))
+    return hash(_values(record.__class__)(record))
 
 
 def _repr(record: Any) -> str:
