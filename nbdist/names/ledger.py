@@ -32,6 +32,7 @@ from nbdist.wire.outline import comparable_digest
 from nbdist.wire.parcel import Package
 
 _NO_LINK, _NO_WATCH = Link(), Watch()
+_PAST_THE_COUNT = ("data", "numpy", "asarray")
 
 
 @dataclass
@@ -191,6 +192,7 @@ class Ledger:
             self.modules.expected(scope.in_modules, scope.homes),
             self.modules.withheld(scope.in_modules),
             frozenset(usage.loads),
+            not scope.words.isdisjoint(_PAST_THE_COUNT),
         )
         looks = (look_for(scope.bindings.get(name), EVERY_RANK) for name in usage.stored_into)
         plan.stored_into = frozenset(

@@ -52,6 +52,11 @@ def analyse(source: str) -> Usage:
     return usage
 
 
+def expansions(line: str) -> list[str]:
+    """What IPython evaluates in the line of a shell command or a magic: `{x}` and `$x`."""
+    return [braced or bare for braced, bare in _EXPANSION.findall(line)]
+
+
 def _names_in(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
@@ -191,7 +196,7 @@ class _Flow(ast.NodeVisitor):
 
     def _magic(self, method: str, texts: list[str]) -> None:
         """Names in `{x}` and `$x`, and in the Python that magics such as %time run."""
-        code = [a or b for text in texts for a, b in _EXPANSION.findall(text)]
+        code = [expression for text in texts for expression in expansions(text)]
         if method.endswith("_magic") and texts and texts[0] in _PYTHON_MAGICS:
             code += texts[1:]
         if method.endswith("_magic") and texts[:1] == ["run"]:

@@ -15,6 +15,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+from nbdist.names.reads import expansions
+
 Point = tuple[int, int]  # A line and a column.
 START, END = (0, 0), (1 << 30, 0)
 # Methods after which nothing is left of what the object held.
@@ -258,9 +260,19 @@ class _Flattener:
                 ast.Attribute(_, "run_cell_magic" | "run_line_magic"),
                 [ast.Constant("timeit"), *texts],
             ):  # What it assigns is its own.
-                code = " ".join(str(getattr(text, "value", "")) for text in texts)
-                for name in re.findall(r"(?<![.\w])[^\W\d]\w*", code):
-                    self._add(ast.Name(name, ast.Load()), node)
+                self._read_all(" ".join(str(getattr(text, "value", "")) for text in texts), node)
+            case ast.Call(
+                ast.Attribute(_, "run_line_magic"), [ast.Constant("store"), ast.Constant(str(line))]
+            ) if not line.startswith("-"):
+                self._read_all(line, node)
+            case ast.Call(
+                ast.Attribute(ast.Call(ast.Name("get_ipython")), "system" | "getoutput"),
+                [ast.Constant(str(line))],
+            ) | ast.Call(
+                ast.Attribute(_, "run_cell_magic" | "run_line_magic"),
+                [_, ast.Constant(str(line)), *_],
+            ):
+                self._read_all(" ".join(expansions(line)), node)
             case ast.Call(ast.Name("map"), [function, items]):
                 return self._comprehension(_as_comprehension(node, function, items))
             case ast.Call(ast.Lambda(ast.arguments([], [], None, [], _, None), body), [], []):
@@ -272,6 +284,10 @@ class _Flattener:
             case _:
                 self.visit_all([node.func, *node.args, *node.keywords])
         self._add(node, node)
+
+    def _read_all(self, code: str, at: ast.Call) -> None:
+        for name in re.findall(r"(?<![.\w'\"])[^\W\d]\w*", code):
+            self._add(ast.Name(name, ast.Load()), at)
 
     def _control_flow(self, node: Any) -> None:
         match node:

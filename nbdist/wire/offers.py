@@ -67,6 +67,7 @@ class Watch:
     expected: dict[str, bytes] = field(default_factory=dict)  # What the notebook's imports gave.
     withheld: tuple[str, ...] = ()  # Variables that a module's code set for the notebook's process.
     loads: frozenset[str] = frozenset()  # Its code loads all the weights of these models.
+    uncounted: bool = False  # Its code can write to a tensor past the count of its changes.
     is_batch: bool = False  # One of a map's many.
 
 

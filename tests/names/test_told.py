@@ -45,7 +45,8 @@ def test_an_ordinary_cell_is_told_that_the_ranks_model_has_moved_on(kernel, work
     assert not kernel.run("evaluate()").stderr
     kernel.run(f"%%prun\n{work}")
     save = "torch.save(net.state_dict(), 'net.pt')"
-    for cell in ("evaluate()", save, f"%%capture\n{save}", "%timeit -n1 -r1 net.training"):
+    magics = ("%timeit -n1 -r1 net.training", "!echo {net.training}", "%env MODE=$net.training")
+    for cell in ("evaluate()", save, f"%%capture\n{save}", *magics):
         assert kernel.run(cell).stderr.count("%nbdist fetch net") == 1
     assert not kernel.run("net = torch.nn.Linear(1, 1)\nevaluate()").stderr
     assert "--push net" in kernel.run("%%prun\nnet;").text
@@ -268,7 +269,12 @@ normed = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
         ("np.zeros((1000, 1000), order='F')", "x.T @ x[0]", "np.add.at(x, (3, 5), 1)"),
         ("frame(50_000)", "x.describe(), x.values, x.loc[3]", "x.fillna(0, inplace=True)"),
         ("frame(50_000)", "x.groupby('s').n.sum()", "x['s'] = x['s'].str.upper()"),
-        ("frame(3_000_000)[['n']]", "x.n.sum()", "x['n'] *= 2"),  # It is only sampled.
+        ("torch.zeros(100_000)", "x.data.sum()", "x.data[7] = 1"),
+        # These are too large to hash after each call.
+        ("frame(3_000_000)[['n']]", "x.n.sum()", "x['n'] *= 2"),
+        ("frame(8_000_000)[['n']]", "x.n.sum()", "x.loc[7, 'n'] = 5"),
+        ("np.zeros(2**24)", "x.sum()", "x[7] = 1"),
+        ("torch.zeros(2**25)", "x.numpy().sum()", "x.numpy()[7] = 1"),
     ],
 )
 def test_a_write_to_a_large_value_in_a_function_is_told(kernel, value, reading, write):

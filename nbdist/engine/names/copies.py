@@ -31,9 +31,11 @@ class Twin(Entry):
         "base",
         "behind",
         "count",
+        "faults",
         "former",
         "is_changed",
         "name",
+        "pages",
         "sample",
         "unsampled",
         "was",
@@ -46,7 +48,8 @@ class Twin(Entry):
         self.base: dict[Any, Any] | None = None  # Its outline as the notebook has it, if keyed.
         self.count: Any = None  # A tensor's own count of its changes, or a frame's hash.
         self.sample: Any = None  # Of an object that is too large to hash after every call.
-        self.unsampled = 0  # Its bytes in large NumPy arrays, which count no changes.
+        self.unsampled = 0  # Its bytes in large arrays in the host's memory.
+        self.pages = self.faults = 0  # Its own pages in those, as of so many page faults.
         self.is_changed = False  # The notebook has been told so.
         self.former: tuple[Twin, ...] = ()  # Those that it took the place of.
         self.was: tuple[int, ...] = ()  # Its numbers before another took its place.
@@ -114,8 +117,7 @@ class Copies:
         if twin.form is Form.ARRAY:
             twin.digest = digest or self.digest(value, twin.form)
             twin.count, twin.sample = samples.count(value), samples.sample(value)
-            is_numbers = kinds.is_ndarray(value) and not value.dtype.hasobject
-            twin.unsampled = value.nbytes if is_numbers and value.nbytes > GLANCE_BYTES else 0
+            twin.unsampled = samples.unsampled_bytes(value)
             return
         if twin.form is Form.OPAQUE and scopes.is_users_class(type(value)):
             # Its `__getstate__` may do anything, so it runs only once its surface has changed.
@@ -169,10 +171,11 @@ class Copies:
     def is_work(self, twin: Twin) -> bool:
         return twin.worked or self.differs(twin)
 
-    def glance(self, groups: list[list[Twin]], spare_bytes: float) -> set[int]:
+    def glance(self, groups: list[list[Twin]], spare_bytes: float, *, uncounted: bool) -> set[int]:
         """Those that have newly changed, as far as a few microseconds for each can tell.
 
-        A sample misses a small write, so `spare_bytes` of NumPy's memory are hashed whole.
+        A sample misses a small write, so `spare_bytes` of NumPy's memory are hashed whole, and so
+        is whatever has new pages. Tensors are included if the call can make `uncounted` writes.
         """
         found, array = [], Form.ARRAY
         share = max(GLANCE_OBJECTS // max(len(groups), 1), 16)
@@ -188,11 +191,14 @@ class Copies:
                 twin.is_changed = True
             found += new
         large = {twin: twin.unsampled for group in groups for twin in group if twin.unsampled}
+        large = {t: size for t, size in large.items() if uncounted or not kinds.is_tensor(t.get())}
         for twin in sorted(filter(_is_unchanged, large), key=large.__getitem__):
             spare_bytes -= twin.unsampled
-            if spare_bytes >= 0 and self._has_new_bytes(twin):
+            if (spare_bytes >= 0 or _has_new_pages(twin)) and self._has_new_bytes(twin):
                 twin.is_changed = True
                 found.append(twin)
+        for twin in large:  # Only now, since looking may itself cause some.
+            twin.faults = samples.page_faults()
         return {number for twin in found for number in (twin.number, *twin.aliases)}
 
     def _seems_changed(self, twin: Twin) -> bool:
@@ -226,6 +232,14 @@ class Copies:
 
 def _is_unchanged(twin: Twin) -> bool:
     return not twin.is_changed and twin.get() is not None
+
+
+def _has_new_pages(twin: Twin) -> bool:
+    if twin.faults == samples.page_faults():
+        return False
+    arrays = [twin.get()] if twin.form is Form.ARRAY else samples.arrays_in(twin.get())
+    before, twin.pages = twin.pages, samples.own_pages(filter(None, map(_memory, arrays)))
+    return before != twin.pages
 
 
 def _is_still_empty(twin: Twin) -> bool:

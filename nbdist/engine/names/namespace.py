@@ -225,7 +225,7 @@ class RankNames:
         held = self.copies.of(sorted(watch.numbers.difference(*numbers.values())))
         earned = 0 if self.in_a_job else (began - self._call_began) * _SHARE * _BYTES_A_SECOND
         watched = list(filter(None, [*groups.values(), held]))
-        changed = self.copies.glance(watched, _HASHED_BYTES + earned)
+        changed = self.copies.glance(watched, _HASHED_BYTES + earned, uncounted=watch.uncounted)
         for name, twins in groups.items():
             can_hold = twins or isinstance(self.namespace.get(name), ModuleType)
             if (can_hold and name in watch.holders) or any(twin.is_changed for twin in twins):

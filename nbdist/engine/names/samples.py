@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
+import os
+import resource
+from collections.abc import Iterable
 from typing import Any
 
+import numpy
 import xxhash
 
 from nbdist.values import kinds
@@ -13,6 +18,8 @@ from nbdist.wire.offers import GLANCE_BYTES
 from nbdist.wire.twins import NEAR, reach
 
 _SAMPLES = 128
+_PAGES_AT_ONCE = 1 << 13
+_PRESENT, _SWAPPED = 0b100, 0b010  # The top bits of a page's entry. The third is for a file's.
 _WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
 
 
@@ -66,6 +73,37 @@ def sample_parts(value: Any) -> list[Any]:
         for key, part in reach([value], NEAR).items()
         if kinds.is_ndarray(part) or kinds.is_a(part, "pyarrow", "ChunkedArray")
     ]
+
+
+def unsampled_bytes(array: Any) -> int:
+    """Its size, if `sample` sees only a part, and hashing it would wait for no GPU."""
+    with contextlib.suppress(Exception):  # A sparse or lazy tensor, or another kind of array.
+        is_at_hand = array.is_cpu if kinds.is_tensor(array) else not array.dtype.hasobject
+        if is_at_hand and not kinds.is_cupy_array(array) and array.nbytes > GLANCE_BYTES:
+            return int(array.nbytes)
+    return 0
+
+
+def page_faults() -> int:
+    """While this stays the same, so does `own_pages`."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
+
+
+def own_pages(spans: Iterable[tuple[int, int]]) -> int:
+    """How many of their pages are in no file. Asking is fifteen times as fast as hashing.
+
+    A large array arrives as a copy-on-write mapping, so any write gives it a page of its own.
+    """
+    found = 0
+    with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:
+        for start, end in spans:
+            pages = range(start // mmap.PAGESIZE, -(-end // mmap.PAGESIZE))
+            for first in pages[::_PAGES_AT_ONCE]:
+                size = 8 * min(_PAGES_AT_ONCE, pages.stop - first)
+                flags = numpy.frombuffer(os.pread(table.fileno(), size, 8 * first), "u8") >> 61
+                found += int(numpy.count_nonzero((flags == _PRESENT) | (flags == _SWAPPED)))
+    return found
 
 
 def hash_memory(arrays: list[Any]) -> list[int]:
