@@ -447,3 +447,19 @@ def test_a_rate_that_a_rollback_in_code_undoes_before_any_step_is_told(kernel, t
     training.train(1)
     trial = "optimizer.param_groups[0]['lr'] = 0.5\nnbdist.rollback()"
     assert "went back from 0.5" in training.on_ranks(f"nbdist.snapshot()\n{trial}").stderr
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_best_model_that_was_filled_in_place_is_not_overwritten_in_silence(training, is_frozen):
+    training.build()
+    training.on_ranks(f"best = network().requires_grad_({not is_frozen})\nnbdist.snapshot()")
+    trial = f"nbdist.rollback()\ntrain({STATE}, 1)"
+    assert not training.on_ranks(f"{trial}\nbest.load_state_dict(model.module.state_dict())").stderr
+    assert ("overwrote `best`" in training.on_ranks(trial).stderr) != is_frozen
+
+
+def test_only_says_that_a_loop_variable_has_moved_on(kernel, training):
+    training.on_ranks("members = [network(), network()]\nmodel = members[0]\nnbdist.snapshot()")
+    assert "another model" not in kernel.run("%nbdist rollback --only model").text
+    training.on_ranks("model = members[1]")
+    assert "The saved one is `members[0]`" in kernel.run("%nbdist rollback --only model").text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import shlex
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -35,6 +36,11 @@ _SHOWN_PROBLEMS = 6
 _SHOWN_NUMBERS = 20
 _SKIPPED = "`{name}` is not there, and was skipped. To have it, make one and roll back again"
 _SPARED = "`{name}` is no longer the model that was saved, and goes back only if `only` names it"
+_WENT_BACK = (
+    "the rollback overwrote {names}, which no optimizer trains. To keep a result such as the best "
+    "so far, name the others with `only`"
+)
+_MOVED_ON = "`{name}` is another model by now, and stays as it is. The saved one is `{place}`"
 
 
 class Finding(NamedTuple):
@@ -131,6 +137,7 @@ class Rollback:
         problems |= self._left_behind(chosen) | self._kept_since(chosen, refuses=only is None)
         for name, own in progress.items() if not (problems or skipped) else ():
             self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
+        plan.notes += [] if problems else self._surprises(chosen, only)
         settings = [] if self._in_code else plan.rates  # In a loop they would never end.
         notes = plan.notes + settings + [_SKIPPED.format(name=name) for name in skipped]
         notes += [_SPARED.format(name=name) for name in spared]
@@ -203,6 +210,27 @@ class Rollback:
             else:
                 self._plan.notes.append(f"{same}, which went back too; a copy.deepcopy would not")
         return problems
+
+    def _surprises(self, chosen: list[Entry], only: Sequence[str] | None) -> list[str]:
+        """Notes on models that go back though the user may not mean them, and the reverse."""
+        plan, notes = self._plan, []
+        models = [entry for entry in chosen if entry.name in plan.models]
+        if only:
+            moved = ((e, self._targets.moved_on(e)) for e in models if e.name in only)
+            return [_MOVED_ON.format(name=e.name, place=place) for e, place in moved if place]
+        classes = Counter(entry.class_name for entry in models)
+        for entry in () if self._record.is_automatic else models:
+            model = plan.models[entry.name]
+            is_copy = classes[entry.class_name] > 1 and not entry.is_vital
+            if is_copy and self._may_be_a_result(model) and plan.would_change(entry, model):
+                notes.append(entry.name)
+        return [_WENT_BACK.format(names=list_names(notes))] if notes else []
+
+    def _may_be_a_result(self, model: Any) -> bool:
+        """As one that `load_state_dict` fills. A moving average or a teacher is mostly frozen."""
+        named = self._scope.named
+        is_live = named.is_trained(model) or named.layout(model) is not state.Layout.OWN
+        return not is_live and any(p.requires_grad for p in state.parameters_of(model))
 
     def _numbers_reset(self) -> str:
         """Building again resets a step counter or a best score, and each rank may have its own."""

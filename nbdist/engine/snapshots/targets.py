@@ -71,6 +71,13 @@ class Targets:
             placed = [value for value in placed if is_left_over or is_trained(value)]
         return [*placed, self._by_name(entry)]
 
+    def moved_on(self, entry: Entry) -> str:
+        """Where it goes, if its name has gone on to another model of the snapshot."""
+        own, targets = self._named[entry.name], set(map(_key, self.of(entry)))
+        if own is None or _key(own) in targets:
+            return ""
+        return next((n for n in entry.aliases if _key(self._at(n, entry.kind)) in targets), "")
+
     def _is_asked(self, name: str) -> bool:
         return any(is_within(name, asked) for asked in self._only or ())
 
