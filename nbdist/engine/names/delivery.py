@@ -1,4 +1,4 @@
-"""One delivery on a rank: which names it takes, and which of the notebook's changes it applies."""
+"""One delivery on a rank: rebuilds the values that it takes, and applies the notebook's changes."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from typing import Any
 from nbdist.engine import mapping
 from nbdist.engine.names import merging
 from nbdist.engine.names.adoption import Adoptions
-from nbdist.engine.names.copies import SEARCH, Twin, has_weights
-from nbdist.engine.names.disputes import THE_JOBS, Why, cannot_share, left_behind
+from nbdist.engine.names.choice import Choice, borrowed
+from nbdist.engine.names.copies import SEARCH, Twin
+from nbdist.engine.names.disputes import Why, left_behind
 from nbdist.engine.names.merging import Merge, Verdict
-from nbdist.engine.names.namespace import Origin, RankNames
+from nbdist.engine.names.namespace import RankNames
 from nbdist.errors import TransferError
 from nbdist.values import kinds
 from nbdist.wire import messages as m
-from nbdist.wire import objects, scopes
+from nbdist.wire import objects
 from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import GONE, Form
 from nbdist.wire.offers import Offer
@@ -33,16 +34,11 @@ class Delivery:
         self._names, self._copies, self._namespace = names, names.copies, names.namespace
         self._twins = names.copies.table.by_number
         self._request = request
-        self._offers = [offer for offer in request.offers if self._is_news(offer)]
+        self._choice = choice = Choice(names, request.offers)
+        self._offers, self._taken = choice.offers, choice.taken
         self._are_trained = functools.cache(
             lambda weights: any(map(names.copies.is_work, names.copies.of(weights)))
         )
-        self._kept: dict[str, Why] = {}
-        self._unmerged: set[str] = set()  # Taken in place of what the rank assigned.
-        self._notes: list[str] = []
-        self._taken = self._choose()
-        self._pushed = [o for o in self._taken if o.forced or o.follows_forced]
-        self._replaced = self._to_replace()
         self._values: Namespace = {}
         self._changes: list[Change] = []
         self._new: list[New] = []
@@ -54,117 +50,12 @@ class Delivery:
                     self._load(buffers)
         self._merges = self._decide()
 
-    def _origin(self, name: str) -> Origin:
-        return self._names.origins.get(name, Origin())
-
-    def _value(self, name: str) -> Any:
-        return scopes.look_up(name, self._namespace)
-
-    def _is_news(self, offer: Offer) -> bool:
-        """A call that was planned while another was queued offers the same things again."""
-        pushed = offer.forced or offer.follows_forced
-        return pushed or offer.stamp > self._names.seen.get(offer.key, -1)
-
-    # Which names to take
-
-    def _choose(self) -> list[Offer]:
-        taken = []
-        for offer in self._offers:
-            if ":" in offer.name:
-                self._names.claim(offer.name)
-            origin = self._origin(offer.name)
-            if offer.follows_forced and not origin.own:
-                if offer.name in self._names.origins and self._names.is_touched(offer.name):
-                    pushed = next(other.name for other in self._offers if other.forced)
-                    together = (o.name for o in self._offers if o.forced or o.follows_forced)
-                    raise TransferError(cannot_share(offer.name, pushed, together))
-            elif not offer.forced:
-                rebound = offer.bound > origin.stamp
-                if not (offer.has_value and (rebound or self._misses_edit(offer))):
-                    continue
-                if offer.from_others and origin.own and not rebound:
-                    self._kept[offer.name] = Why.FROM_OTHERS
-                    continue
-                if why := self._reason_to_keep(offer, origin):
-                    self._kept[offer.name] = why if rebound else Why.REPLACED
-                    continue
-                if self._names.is_the_jobs(offer.name):
-                    self._notes.append(THE_JOBS.format(name=offer.name))
-                    continue
-                if not rebound and offer.replaced <= origin.stamp and offer.name in self._namespace:
-                    self._unmerged.add(offer.name)
-            taken.append(offer)
-        return [offer for offer in taken if self._finds_its_model(offer, taken)]
-
-    def _misses_edit(self, offer: Offer) -> bool:
-        """Whether the notebook changed an object that the rank's value no longer holds."""
-        since, own = self._origin(offer.name).stamp, set(offer.numbers)
-        edited = [number for number, when in offer.edited.items() if when > since and number in own]
-        if not edited or self._origin(offer.name).lost:
-            return False
-        inside = set(self._copies.among(reach([self._value(offer.name)])))
-        return not all(self._twins.get(number) in inside for number in edited)
-
-    def _reason_to_keep(self, offer: Offer, origin: Origin) -> Why | None:
-        value = self._value(offer.name)
-        same = offer.root in self._twins and self._twins[offer.root].get() is value
-        if value is GONE or same or offer.name not in self._names.origins:
-            return None
-        if origin.own and offer.from_out:
-            return Why.FROM_OUT
-        if offer.bound > origin.stamp and self._names.is_saved(offer.name):
-            return None
-        if has_weights(reach([value], SEARCH).values()) and self._names.is_touched(offer.name):
-            return Why.ASSIGNED if origin.own else Why.CHANGED
-        return None
-
-    def _finds_its_model(self, offer: Offer, taken: list[Offer]) -> bool:
-        """An optimizer for parameters that the rank's model does not have would train in vain."""
-        for lender, (key, numbers) in offer.lenders.items():
-            model = self._value(lender)
-            disputed = lender in self._kept or lender in self._names.disputes.names
-            if any(other.name == lender for other in taken) or not kinds.is_module(model):
-                continue
-            if disputed or self._origin(lender).key == key:
-                has = set(map(id, model.parameters()))
-                if all(n in self._twins and self._twins[n].id in has for n in numbers):
-                    continue
-                if offer.forced or offer.name not in self._namespace:
-                    raise TransferError(cannot_share(lender, offer.name))
-                self._kept[offer.name] = Why.SHARES
-                return False
-        return True
-
-    def _to_replace(self) -> set[int]:
-        """A push makes new objects, so that what the rank had under other names stays as it is.
-
-        The rest is overwritten in place: settings, and what other names of the notebook's hold.
-        """
-        replaced: set[int] = set()
-        staying: set[int] = set()
-        for offer in self._pushed:
-            value = self._value(offer.name)
-            staying |= offer.shared
-            if kinds.is_editable(value):
-                staying |= {n for n in [offer.root] if n in self._twins and self._is(n, value)}
-            lent = _borrowed(offer)
-            replaced |= {
-                number
-                for number in self._twins.keys() & set(offer.numbers) - lent
-                if self._twins[number].form is not Form.CODE
-                if offer.weights or lent or self._copies.is_work(self._twins[number])
-            }
-        return replaced - staying
-
-    def _is(self, number: int, value: Any) -> bool:
-        return self._twins[number].get() is value
-
     # Rebuilding
 
     @contextlib.contextmanager
     def _trial(self) -> Iterator[None]:
         """Names are bound as they load, since a later value's `__setstate__` may read them."""
-        before = {o.name: self._value(o.name) for o in self._taken if ":" not in o.name}
+        before = {o.name: self._names.value(o.name) for o in self._taken if ":" not in o.name}
         try:
             yield
         finally:
@@ -192,12 +83,12 @@ class Delivery:
     def _load(self, buffers: list[Buffer]) -> None:
         values, changes, new = self._read(buffers)
         for offer in (offer for offer in self._taken if offer.name in values):
-            self._adoptions.consider(offer, self._value(offer.name), values[offer.name])
+            self._adoptions.consider(offer, self._names.value(offer.name), values[offer.name])
         twins = {**self._twins, **self._adopted} if self._adopted else self._twins
         doubles = [
             item
             for item in new
-            if item.number in twins and item.number not in self._replaced
+            if item.number in twins and item.number not in self._choice.replaced
             if twins[item.number].get() is not item.value
         ]
         if doubles:
@@ -227,13 +118,15 @@ class Delivery:
     # Which changes to apply
 
     def _decide(self) -> list[Merge]:
-        forced = {n for o in self._pushed for n in set(o.numbers) - _borrowed(o)} | {*self._adopted}
+        forced = {n for o in self._choice.pushed for n in set(o.numbers) - borrowed(o)} | {
+            *self._adopted
+        }
         forced |= {item.number for item in self._new}  # A class that the rank had from an argument.
         merges, new = [], {id(item.value): item.number for item in self._new}
         for change in self._changes:
             twin = self._adopted.get(change.number) or self._twins.get(change.number)
             is_forced = change.number in forced
-            if twin is None or change.number in self._replaced:
+            if twin is None or change.number in self._choice.replaced:
                 continue
             if change.version <= twin.version and not is_forced:
                 continue
@@ -252,11 +145,13 @@ class Delivery:
 
     def commit(self) -> m.Receipt:
         names, taken = self._names, {offer.name for offer in self._taken if not offer.is_lent}
-        notes = self._notes + self._adoptions.notes
+        notes = self._choice.notes + self._adoptions.notes
         notes += left_behind(taken, self._namespace, self._values, self._request.remade)
         for earlier in mapping.open_maps():
             names.keep_for(earlier, taken, [merge.twin for merge in self._merges])
-        displaced = self._unmerged | {o.name for o in self._taken if self._displaces(o)} & taken
+        displaced = (
+            self._choice.unmerged | {o.name for o in self._taken if self._displaces(o)} & taken
+        )
         staying = self._adoptions.staying() | {id(item.value) for item in self._new}
         names.disputes.outdate(displaced | {twin.name for twin in self._adopted.values()}, staying)
         added = self._add_twins()
@@ -271,39 +166,46 @@ class Delivery:
         for merge in self._merges:
             merging.adapt_again(merge)
         names.disputes.strays.update(strays)
-        for twin in self._copies.of(n for offer in self._pushed for n in offer.numbers):
+        for twin in self._copies.of(n for offer in self._choice.pushed for n in offer.numbers):
             names.disputes.strays.pop(twin, None)
         for twin, digest in added:
             self._copies.settle(twin, digest)
         for twin in restored:
             self._copies.settle(twin)
         self._adoptions.put_back()
-        names.disputes.names.update(self._kept | dict.fromkeys(self._unmerged, Why.TAKEN))
+        names.disputes.names.update(
+            self._choice.kept | dict.fromkeys(self._choice.unmerged, Why.TAKEN)
+        )
         for offer in (offer for offer in self._offers if not offer.is_lent):
             names.seen[offer.key] = offer.stamp
-            merging.follow_mode(self._value(offer.name), self._merges)
-            if offer.name and offer.name not in taken and offer.name not in self._kept:
+            merging.follow_mode(self._names.value(offer.name), self._merges)
+            if offer.name and offer.name not in taken and offer.name not in self._choice.kept:
                 self._check_reach(offer)
         sent = {item.number for item in self._new} | {n for o in self._offers for n in o.numbers}
         del added, alive, self._values, self._changes, self._new, self._merges
-        self._copies.table.sweep(surely=bool(self._kept))
+        self._copies.table.sweep(surely=bool(self._choice.kept))
         return m.Receipt(
             frozenset(taken),
             tuple(notes),
             dropped=self._copies.take_dropped() | (sent - self._twins.keys()),
-            restored=frozenset({n for twin in restored for n in twin.numbers()} | self._replaced),
+            restored=frozenset(
+                {n for twin in restored for n in twin.numbers()} | self._choice.replaced
+            ),
         )
 
     def _displaces(self, offer: Offer) -> bool:
         """Whether the notebook's edit would, in one kernel, have gone to the rank's own value."""
-        origin = self._origin(offer.name)
+        origin = self._names.origin(offer.name)
         is_refilled = origin.own and offer.bound <= origin.stamp < offer.replaced
         return offer.was_edited or (is_refilled and not offer.forced)
 
     def _strays(self) -> Iterator[tuple[Twin, str]]:
         """In one kernel, these changes would have gone to what the rank has since assigned."""
         for offer in self._taken:
-            if offer.bound <= self._origin(offer.name).stamp and offer not in self._pushed:
+            if (
+                offer.bound <= self._names.origin(offer.name).stamp
+                and offer not in self._choice.pushed
+            ):
                 yield from ((twin, offer.name) for twin in self._copies.of(offer.numbers[:1]))
         changes = {merge.change.number: merge for merge in self._merges}
         for name, origin in self._names.origins.items() if changes else ():
@@ -317,7 +219,7 @@ class Delivery:
         name_of: dict[int, str] = {}
         for offer in sorted(self._offers, key=lambda offer: -len(offer.numbers)):
             name_of.update(dict.fromkeys(offer.numbers, offer.name))
-        for offer in (o for o in self._offers if not kinds.is_module(self._value(o.name))):
+        for offer in (o for o in self._offers if not kinds.is_module(self._names.value(o.name))):
             for lender, (_, weights) in offer.lenders.items():  # Pushing an optimizer spares these.
                 name_of.update(dict.fromkeys(weights if lender in self._namespace else (), lender))
         for twin in self._adopted.values():
@@ -393,24 +295,19 @@ class Delivery:
         was = old.get()
         merging.relink(self._copies, old, change.body)
         for offer in self._offers:
-            if offer.root == change.number and self._value(offer.name) is was:
+            if offer.root == change.number and self._names.value(offer.name) is was:
                 self._names.bind(offer, change.body)
         old.version = -1
         return self._succeed(old, change.number, change.version, change.body, old.name)
 
     def _check_reach(self, offer: Offer) -> None:
         """A change to an object that the rank's value no longer holds has not arrived."""
-        origin, disputes = self._origin(offer.name), self._names.disputes.names
+        origin, disputes = self._names.origin(offer.name), self._names.disputes.names
         if origin.key == offer.key:
             origin.numbers = offer.numbers
-        if self._value(offer.name) is GONE or offer.name in disputes:
+        if self._names.value(offer.name) is GONE or offer.name in disputes:
             return
         if origin.own and offer.doubt > origin.stamp:
             disputes[offer.name] = Why.DOUBT
-        elif self._misses_edit(offer):
+        elif self._choice.misses_edit(offer):
             disputes[offer.name] = Why.FROM_OTHERS if offer.from_others else Why.REPLACED
-
-
-def _borrowed(offer: Offer) -> set[int]:
-    """The parameters that a pushed optimizer leaves to the rank's model."""
-    return {n for _, numbers in offer.lenders.values() for n in numbers} - offer.weights

@@ -81,6 +81,12 @@ class RankNames:
         if phase == "start" and info["generation"] == 2:
             self.copies.table.sweep()
 
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, Origin())
+
+    def value(self, name: str) -> Any:
+        return scopes.look_up(name, self.namespace)
+
     def bind(self, offer: Offer, value: Any) -> None:
         scopes.bind(offer.name, value, self.namespace)
         self.origins[offer.name] = Origin(
@@ -111,7 +117,7 @@ class RankNames:
 
     def claim(self, name: str) -> None:
         """A module's variable that has a model of the rank's making is like a name it assigned."""
-        value = scopes.look_up(name, self.namespace)
+        value = self.value(name)
         if name not in self.origins and has_weights(reach([value], SEARCH).values()):
             first = as_imported.first(name)
             is_made = first is None or first.id != id(value)
@@ -121,7 +127,7 @@ class RankNames:
 
     def keep_for(self, earlier: Earlier, replaced: set[str], changing: list[Twin]) -> None:
         """An open map must not see what a delivery is about to do."""
-        inside = {n: self.copies.of(self.origins.get(n, Origin()).numbers) for n in earlier.names}
+        inside = {n: self.copies.of(self.origin(n).numbers) for n in earlier.names}
         edited = {name for name, twins in inside.items() if not set(twins).isdisjoint(changing)}
         earlier.keep_names(replaced, edited | {twin.name for twin in changing})
         twins = (twin for name in edited for twin in inside[name] if twin.form is Form.CODE)
@@ -173,7 +179,7 @@ class RankNames:
     @contextlib.contextmanager
     def _lending(self, request: m.Run) -> Iterator[None]:
         lent = {name: v for name, (stamp, v) in self._lent.items() if stamp == request.stamp}
-        before = {name: scopes.look_up(name, self.namespace) for name in lent}
+        before = {name: self.value(name) for name in lent}
         for name, value in lent.items():
             scopes.bind(name, value, self.namespace)
         assigned = request.cell.sure_writes if request.cell and not request.is_look else ()
@@ -181,7 +187,7 @@ class RankNames:
             yield
         finally:
             for name, value in lent.items():
-                if scopes.look_up(name, self.namespace) is value and name not in assigned:
+                if self.value(name) is value and name not in assigned:
                     scopes.bind(name, before[name], self.namespace)
 
     def rolled_back(self) -> None:
@@ -200,7 +206,7 @@ class RankNames:
         assigned = self._collect_assigned(stamp, sure)
         if not self.in_a_job:
             assigned, self._unreported, self._job = assigned | self._unreported, set(), None
-        digests = {name: inert_digest(scopes.look_up(name, self.namespace)) for name in assigned}
+        digests = {name: inert_digest(self.value(name)) for name in assigned}
         reached = set(self.origins) if self._rolled_back else watch.names & self.origins.keys()
         self._rolled_back = False
         changed = self._glance(reached, watch) if reached else set()
@@ -240,7 +246,7 @@ class RankNames:
         assigned.update(marks.keys() - current.keys(), sure)
         unbound: list[Twin] = []
         for name in assigned:
-            old = self.origins.get(name, Origin())
+            old = self.origin(name)
             if not old.own or name not in current:
                 unbound += self.copies.of(old.numbers[:1])
             self.origins[name] = Origin(max(stamp, old.stamp), True, old.key, old.numbers)
@@ -259,7 +265,7 @@ class RankNames:
     def _may_hold(self, name: str) -> bool:
         origin = self.origins.get(name)
         is_own = origin is not None and (origin.own or name in self._holders)
-        return is_own and inert_digest(scopes.look_up(name, self.namespace)) is None
+        return is_own and inert_digest(self.value(name)) is None
 
     def _search(self) -> dict[str, Inside | None] | None:
         """What each of the rank's own values holds, if there is time to find out."""
@@ -269,7 +275,7 @@ class RankNames:
         found = {}
         for name in filter(self._may_hold, self.origins):
             hurry = time.monotonic() - began > _SEARCH_SECONDS
-            value = scopes.look_up(name, self.namespace)
+            value = self.value(name)
             found[name] = held_by(value, self.copies, self.namespace, hurry=hurry)
         self._next_search = began + (time.monotonic() - began) / _SHARE
         return found
@@ -302,7 +308,7 @@ class RankNames:
         return name in self._saved and self._saved[name] == self._weights(name)
 
     def _weights(self, name: str) -> bytes:
-        inside = reach([scopes.look_up(name, self.namespace)], SEARCH).values()
+        inside = reach([self.value(name)], SEARCH).values()
         weights = filter(kinds.is_parameter, inside)
         return digest_of([self.copies.digest(weight, Form.ARRAY) for weight in weights])
 
