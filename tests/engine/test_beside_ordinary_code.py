@@ -7,6 +7,8 @@ import pytest
 
 from tests.engine.driving import USE_EVERY_DESCRIPTOR, WORKERS
 
+pytestmark = pytest.mark.slow  # Most wait for long enough that the watch could go wrong.
+
 SETUP = """%%prun
 import ctypes, functools, os, time, numpy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks

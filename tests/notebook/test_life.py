@@ -14,6 +14,8 @@ import pytest
 import nbdist
 from nbdist.devices.cgroups import usable_cores
 
+pytestmark = pytest.mark.slow  # Each starts a kernel or a program, and a pool.
+
 BUSY = """%%prun
 import ctypes, subprocess
 subprocess.Popen("sleep 600 &", shell=True, start_new_session=True).wait()
