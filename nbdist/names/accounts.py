@@ -64,6 +64,7 @@ class Account:
     # Objects, by number.
     versions: dict[int, int] = field(default_factory=dict)  # Of those that it has.
     changed: set[int] = field(default_factory=set)
+    attributes: dict[int, frozenset[str]] = field(default_factory=dict)  # Of changed layers.
     parted: dict[int, Parting] = field(default_factory=dict)
     unfetched: dict[int, str] = field(default_factory=dict)  # This name came as other objects.
 
@@ -167,6 +168,7 @@ class Account:
         doubtful = self._out_of_reach(claim, observer) if claim and report.holders else set()
         self._forget(report.dropped, stamp)
         self.changed |= report.changed
+        self.attributes.update(report.attributes)
         self.outdated -= report.assigned
         for name in report.assigned:
             self.assigned[name] = self.settled[name] = max(stamp, self.settled.get(name, 0))
@@ -224,6 +226,7 @@ class Account:
         for number in numbers:
             self.versions.pop(number, None)
             self.unfetched.pop(number, None)
+            self.attributes.pop(number, None)
             if number in self.changed:
                 self.parted[number] = Parting(stamp, had_changed=True)
         self.changed -= numbers

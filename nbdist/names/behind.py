@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from nbdist.names.accounts import Account, Parting
 from nbdist.names.ledger import Ledger
-from nbdist.names.observer import Binding, Node
+from nbdist.names.observer import Binding, Look, Node
 from nbdist.names.scope import look_for
 from nbdist.names.views import Regions, layout_of
 from nbdist.wire import scopes
@@ -14,7 +14,6 @@ from nbdist.wire.messages import INJECTED
 from nbdist.wire.outline import inert_digest
 from nbdist.wire.twins import NEAR, base_of, reach
 
-_WAY = "%nbdist fetch {name}, or pool.fetch({name!r}), brings it here"
 _IN_MODULE = (
     "the ranks have since changed theirs. A `%%prun --out NAME` cell that ends with `{name}` "
     "brings it here"
@@ -43,16 +42,22 @@ def why_behind(ledger: Ledger, name: str, jobs: Collection[int], *, was_rebound:
         return _IN_MODULE.format(name=scopes.shown(name)) * _is_set_on_ranks(ledger, name)
     is_known = was_rebound or ledger.observer.current(name)
     if is_known and (done := done_since(ledger, name)):
-        return f"the ranks have since {done} theirs. {_WAY.format(name=name)}"
+        return f"the ranks have since {done} theirs. {_way(name)}"
     if is_known and _is_in_a_job(ledger, name, jobs):
-        return f"a job is working on the ranks' own. {_WAY.format(name=name)}"
+        return f"a job is working on the ranks' own. {_way(name)}"
     if home := _imported_from(ledger, name):
         return _IN_MODULE.format(name=scopes.shown(home))
     shared = _changed_parts(ledger, name, is_known=bool(is_known))
-    if other := next((one for one in _holders(ledger, shared) if done_since(ledger, one)), ""):
-        return f"the ranks have since changed it through `{other}`. {_WAY.format(name=other)}"
+    if others := [one for one in _holders(ledger, shared) if done_since(ledger, one)]:
+        through = " and ".join(f"`{other}`" for other in others)
+        return f"the ranks have since changed it through {through}. {_way(*others)}"
     fetched = (a.unfetched[n] for a in ledger.accounts for n in shared & a.unfetched.keys())
     return next((_UNFETCHED.format(other=other) for other in fetched), "")
+
+
+def _way(*names: str) -> str:
+    arguments = ", ".join(map(repr, names))
+    return f"%nbdist fetch {', '.join(names)}, or pool.fetch({arguments}), brings it here"
 
 
 def _is_set_on_ranks(ledger: Ledger, name: str) -> bool:
@@ -78,7 +83,9 @@ def done_since(ledger: Ledger, name: str) -> str:
         return ""
     for rank, account in _accounts(ledger, binding):
         assigned = account.assigned.get(name, -1)
-        if binding.replaced > max(assigned, account.used.get(name, -1)):
+        if binding.replaced > (used := max(assigned, account.used.get(name, -1))):
+            if _has_other_attributes(account, look_for(binding, rank), used):
+                return "changed"
             continue
         if assigned >= binding.bound and assigned > binding.fetched:
             own = inert_digest(ledger.observer.last_seen(name))
@@ -87,6 +94,15 @@ def done_since(ledger: Ledger, name: str) -> str:
         elif account.has_changed(look := look_for(binding, rank)) or account.keeps(name, look):
             return "changed"
     return ""
+
+
+def _has_other_attributes(account: Account, look: Look | None, since: int) -> bool:
+    """Loading the ranks' weights leaves a model in its old mode, unless the notebook sets that."""
+    for node in look.group.nodes if look and account.attributes else ():
+        keys = account.attributes.get(node.number, ()) if node.number in account.changed else ()
+        if any((node.written or {}).get(key, (0, False))[0] <= since for key in keys):
+            return True
+    return False
 
 
 def holder_of(ledger: Ledger, name: str) -> str:

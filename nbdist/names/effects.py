@@ -35,6 +35,7 @@ from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 _MAY_RESET = re.compile(
     r"reset(?!_index)\w*|sort|seed|manual_seed|set_?state|set_epoch|discard|add|update|reverse"
     r"|put|merge_with|__init__|__setitem__|load_state_dict|[a-z]\w*[^_]_"
+    r"|(enable|no)_(padding|truncation)"
 )
 # The same for a library's functions, and their first argument.
 _MAY_RESET_ARGUMENT = re.compile(
@@ -42,6 +43,8 @@ _MAY_RESET_ARGUMENT = re.compile(
 )
 _FILLS_ARGUMENT = {"zeros_", "ones_", "constant_"}
 _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything"}
+_OWN_SETTINGS = {"set_default_device", "set_default_tensor_type", "set_option"}
+_HARMLESS_SETTINGS = re.compile(r"^cpu$|display|max_|width|precision|format|chained|plotting")
 _NO_ARGUMENTS = ast.Call(ast.Name("_"), [], [])
 _STEPS = 3000  # Of the functions that the code calls, this many are read.
 _DEPTH = 4
@@ -60,6 +63,17 @@ def _is_in_place(call: ast.Call) -> bool:
     return any(k.arg == "inplace" and ast.unparse(k.value) != "False" for k in call.keywords)
 
 
+def _is_function_of(owner: Any, *, is_bound: bool) -> bool:
+    """A module's function may be some object's method, as `random.seed` is."""
+    return isinstance(owner, ModuleType) or (isinstance(owner, type) and not is_bound)
+
+
+def _is_lenient(call: ast.Call) -> bool:
+    """With `strict=False`, a load may take few weights or none."""
+    strict = [*call.args[1:2], *(k.value for k in call.keywords if k.arg in ("strict", None))]
+    return any(ast.unparse(value) != "True" for value in strict)
+
+
 class Effects:
     def __init__(
         self, observer: Observer, modules: ModuleSettings, on_read: Callable[[str, bool], None]
@@ -68,7 +82,8 @@ class Effects:
         self.observer = observer
         self.modules = modules
         self.on_read = on_read
-        self.seeding = ""  # The line that would seed the ranks as the notebook seeded itself.
+        self.seeds: dict[str, int] = {}  # By the function that the notebook seeded itself with.
+        self.settings: dict[str, str] = {}  # Calls that set what ranks do not follow, by function.
         self.notes: set[str] = set()  # On writes that cannot be sent.
         self.budget = 0
         self.assigned_by_functions: set[str] = set()  # The notebook's, with `global`.
@@ -227,7 +242,8 @@ class _Reading(Aliases):
             if definitions.is_cached(f := found.value) and scopes.is_users_module(f.__module__):
                 cleared = self._effects.modules.cleared
                 cleared[f"{f.__module__}:{f.__qualname__}"] = self._observer.stamp
-        if name in REPLACES_ALL and sure:
+        is_partial = name == "load_state_dict" and _is_lenient(call)
+        if name in REPLACES_ALL and sure and not is_partial:
             for found in owners:
                 self._observer.replaced(found.value)
         receivers: list[Found | None] = [*owners] or [None]
@@ -247,7 +263,7 @@ class _Reading(Aliases):
                 self._follow(function, first, call, runs)
             elif callee and not callee.inside and (function := users_code.called(callee.value)):
                 self._follow(function, [callee], call, sure)
-            elif owner is None or (isinstance(owner.value, (ModuleType, type)) and not first):
+            elif owner is None or _is_function_of(owner.value, is_bound=bool(first)):
                 self._function(name, call, sure and callee is not None)
             else:
                 self._method(owner, name, call, sure)
@@ -266,9 +282,11 @@ class _Reading(Aliases):
     def _function(self, name: str, call: ast.Call, sure: bool) -> None:
         if name in _SEEDS and sure:
             seed = self._atoms(call.args[0])[-1] if call.args else GONE
-            function = ast.unparse(call.func)
-            if type(seed) is int and not (self._effects.seeding and "torch" not in function):
-                self._effects.seeding = f"{function}({seed} + rank)"
+            if type(seed) is int and ".cuda." not in (function := ast.unparse(call.func)):
+                self._effects.seeds[function] = seed
+        elif name in _OWN_SETTINGS and call.args and sure:
+            if not _HARMLESS_SETTINGS.search(str(self._atom(call.args[0]))):
+                self._effects.settings[name] = ast.unparse(call.func)
         elif name in ("Thread", "Timer"):
             for given in map(self._exact, [*call.args, *(k.value for k in call.keywords)]):
                 if users_code.is_users(given):

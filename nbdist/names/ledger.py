@@ -207,9 +207,10 @@ class Ledger:
             if name in scope.names and name in self._namespace
         ]
         offers = (offer for shipment in plan.shipments.values() for offer in shipment.offers)
-        for name in sorted({offer.name for offer in offers if offer.has_value}):
-            look = look_for(scope.bindings.get(name), EVERY_RANK)
-            if look and look.has_generator and len(plan.shipments) > 1:
+        sent = {offer.name for offer in offers if offer.has_value}
+        for name, binding in sorted(scope.bindings.items()):
+            look = look_for(binding, EVERY_RANK)
+            if look and look.has_generator and name in sent and len(plan.shipments) > 1:
                 texts.append(_SAME_NUMBERS.format(name=scopes.shown(name)))
             if look and look.has_gradient_hook:
                 texts.append(_HOOKS_STAY.format(name=name))

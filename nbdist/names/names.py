@@ -42,6 +42,7 @@ _USES = (
     "the fetched code reads the notebook's `{name}`, but the ranks have since {done} theirs. "
     "%nbdist fetch {name} brings it here"
 )
+_OWN_SETTING = "the ranks do not follow the notebook's `{function}`. Call it in a %%prun cell too"
 _SEEDED = (
     "seeding the notebook does not seed the ranks. Put `{line}` in a %%prun cell, or leave out "
     "`+ rank` for the same numbers on all"
@@ -134,17 +135,23 @@ class Names:
                     ranks, usage, push=[*push, *scatter], given=given, is_look=is_look
                 )
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
+            plan.notes += self._settings_notes(plan, usage)
             plan.notes += residents.take_notes() + sorted(self._effects.notes)
             self._effects.notes.clear()
             return self._planned(plan, ranks, deaths, usage, is_look)
 
     def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:
         self._seeded = self._seeded or any("seed" in word for word in plan.link.words | usage.reads)
-        function = self._effects.seeding.partition("(")[0]
-        if self._seeded or function in self._told_seeds or not (usage.is_cell and function):
+        seeds = self._effects.seeds
+        if self._seeded or self._told_seeds >= seeds.keys() or not usage.is_cell:
             return []
-        self._told_seeds.add(function)
-        return [_SEEDED.format(line=self._effects.seeding)]
+        self._told_seeds.update(seeds)
+        return [_SEEDED.format(line="; ".join(f"{f}({seed} + rank)" for f, seed in seeds.items()))]
+
+    def _settings_notes(self, plan: Plan, usage: Usage) -> list[str]:
+        settings, self._effects.settings = self._effects.settings, {}
+        left = settings.keys() - plan.link.words - usage.reads if settings else ()
+        return [_OWN_SETTING.format(function=settings[name]) for name in sorted(left)]
 
     def _on_read(self, name: str, was_rebound: bool) -> None:
         if self._shell and name not in self._behind:

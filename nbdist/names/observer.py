@@ -204,9 +204,11 @@ class Observer:
             homes = outliner.homes = set()
             digest = digest_of(outliner.summary(value))
             nodes = self._visit(tops)
+        has_hook = any(map(_has_gradient_hook, _values(nodes, Form.ARRAY)))
         same = old is not None and old.digest == digest
         if old is not None and same and old.group.nodes == nodes:
             self._sum_up(old.group, homes)
+            old.has_gradient_hook = has_hook
             return old
         root = self.table.by_id.get(id(value))
         own = nodes if isinstance(value, type) else _outside_classes(tops)
@@ -220,7 +222,7 @@ class Observer:
                 n.number for n in own if n.form is Form.ARRAY and kinds.is_parameter(n.get())
             ),
             any(map(kinds.is_random_generator, _values(nodes, Form.OPAQUE))),
-            any(map(_has_gradient_hook, _values(nodes, Form.ARRAY))),
+            has_hook,
         )
         self._sum_up(look.group, homes)
         return look
@@ -336,6 +338,8 @@ class Observer:
         nodes = _outside_classes([top])[:_SMALL_OBJECTS] if inside else [top]
         if inside and key is ... and kinds.is_model(value):  # A metric may keep lists.
             nodes = [node for node in nodes if node.form is Form.ARRAY]
+        elif inside and key is ... and (kinds.is_optimizer(value) or kinds.is_scheduler(value)):
+            nodes = [node for node in nodes if not kinds.is_parameter(node.get())]
         for node in nodes:
             if node is not top and node.size > _SMALL_BYTES:  # It is not sent on a guess.
                 continue

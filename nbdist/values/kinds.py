@@ -94,6 +94,11 @@ def is_arrow_dataset(value: object) -> bool:
     return is_a(value, "datasets", "Dataset")
 
 
+def is_tokenizer(value: object) -> bool:
+    """What is inside one of transformers' fast tokenizers."""
+    return is_a(value, "tokenizers", "Tokenizer")
+
+
 def is_torch_dataset(value: object) -> bool:
     return is_a(value, "torch.utils.data", "Dataset")
 

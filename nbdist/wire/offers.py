@@ -104,3 +104,4 @@ class NamesReport:
     holders: frozenset[str] = frozenset()  # Their values may now hold what the call reached.
     held: dict[str, Inside | None] | None = None  # Now and then, by name. None is "not known".
     in_modules: frozenset[str] = frozenset()  # Those of the watch's that it has set or changed.
+    attributes: dict[int, frozenset[str]] = field(default_factory=dict)  # Changed ones of layers.

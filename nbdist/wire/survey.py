@@ -100,4 +100,8 @@ class Hasher(Encoder):
     def reducer_override(self, value: Any) -> Any:
         if kinds.is_a(value, "sklearn.utils", "Bunch"):  # A copy drops its attributes.
             return dict, (), None, None, iter(value.items())
+        if kinds.is_tokenizer(value):
+            # Without its padding and truncation, which transformers sets anew for each call.
+            self.size += len(text := value.to_str().partition('"added_tokens"')[2])
+            return str, (text,)
         return super().reducer_override(value)

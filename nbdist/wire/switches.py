@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import sys
 from collections.abc import Callable, Mapping
@@ -31,6 +32,26 @@ def _attention(kernel: str) -> _Switch:
         True,
         lambda torch: getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")(),
         lambda torch, on: getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(on),
+    )
+
+
+def _of(
+    library: str, default: Any, read: Callable[[Any], Any], write: Callable[[Any, Any], Any]
+) -> _Switch:
+    """Another library's. A rank imports it only if the notebook has left the default."""
+    return _Switch(
+        default,
+        lambda _: read(sys.modules.get(library)),
+        lambda _, value: write(importlib.import_module(library), value),
+    )
+
+
+def _sklearn(key: str, default: Any) -> _Switch:
+    return _of(
+        "sklearn",
+        default,
+        lambda sklearn: sklearn.get_config().get(key, default),
+        lambda sklearn, value: sklearn.set_config(**{key: value}),
     )
 
 
@@ -83,6 +104,26 @@ _SWITCHES = {
     ),
     **{f"torch.{path}": _attribute(path, default) for path, default in _ATTRIBUTES.items()},
     **{f"{k} attention": _attention(k) for k in ("flash", "mem_efficient", "math", "cudnn")},
+    "NumPy's errors": _of(
+        "numpy",
+        {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
+        lambda numpy: numpy.geterr(),
+        lambda numpy, how: numpy.seterr(**how),
+    ),
+    "scikit-learn's output": _sklearn("transform_output", "default"),
+    "scikit-learn's routing": _sklearn("enable_metadata_routing", False),
+    "JAX's 64 bits": _of(
+        "jax",
+        False,
+        attrgetter("config.jax_enable_x64"),
+        lambda jax, on: jax.config.update("jax_enable_x64", on),
+    ),
+    "datasets' cache": _of(
+        "datasets",
+        True,
+        lambda datasets: datasets.is_caching_enabled(),
+        lambda datasets, on: datasets.enable_caching() if on else datasets.disable_caching(),
+    ),
     "logging level": _Switch(logging.WARNING, lambda _: logging.root.level, _set_logging_level),
     LOGGERS: _Switch({}, lambda _: loggers.read(), lambda _, setups: loggers.apply(setups)),
 }
@@ -95,7 +136,7 @@ def read() -> dict[str, Any]:
         try:
             values[name] = switch.read(torch)
         except (AttributeError, RuntimeError):
-            continue  # torch is missing or older, or has a precision for each backend.
+            continue  # A library is missing or older, or has a precision for each backend.
     return values
 
 

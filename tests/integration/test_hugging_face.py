@@ -100,3 +100,24 @@ def test_an_accelerator_from_an_ordinary_cell_is_refused(notebook):
     notebook.run("from accelerate import Accelerator\nlonely = Accelerator()")
     cell = notebook.run("%%prun\nlonely.num_processes", raises="TransferError")
     assert "Make it, or the Trainer that holds it, in a %%prun cell" in cell.text
+
+
+def test_a_tokenizers_calls_are_no_work_and_its_new_tokens_are(notebook):
+    notebook.run("""
+import tokenizers, transformers
+words = tokenizers.models.WordLevel({f"w{n}": n for n in range(9000)}, "w0")
+tok = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), pad_token="w1")
+bare = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))""")
+    notebook.run("%%prun\ntok(['w2'], padding=True), bare;")
+    assert not notebook.run("tok.add_tokens(['new']); bare.enable_padding(length=2)").stderr
+    assert notebook.ranks("tok('new').input_ids, bare.encode('a').ids") == [([9000], [0, 0])] * 2
+    notebook.run("%%prun\ntok.add_tokens(['newer']);")
+    assert "%nbdist fetch tok" in notebook.run("len(tok)").stderr
+
+
+def test_the_ranks_follow_the_libraries_switches(notebook):
+    read = "jax.config.jax_enable_x64, datasets.is_caching_enabled()"
+    for on, caching in ((True, "disable"), (False, "enable")):
+        notebook.run(f"import datasets, jax\njax.config.update('jax_enable_x64', {on})")
+        notebook.run(f"datasets.{caching}_caching()")
+        assert notebook.ranks(read) == [(on, not on)] * 2

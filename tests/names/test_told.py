@@ -87,8 +87,8 @@ def test_a_mode_that_the_notebook_sets_again_arrives(kernel):
 
 
 def test_seeding_the_notebook_is_told_once_and_not_copied(kernel):
-    kernel.run("torch.manual_seed(7);")
-    assert "torch.manual_seed(7 + rank)" in kernel.run("%%prun\npass").text
+    kernel.run("import random\nrandom.seed(7); torch.manual_seed(7);")
+    assert "random.seed(7 + rank); torch.manual_seed(7 + rank)" in kernel.run("%%prun\npass").text
     assert not kernel.run("%%prun\npass").text.strip()
     assert len(set(kernel.ranks("torch.rand(1).item()"))) == 2
 
@@ -106,12 +106,14 @@ def test_a_cell_that_spoils_rank_is_told(kernel):
         ("torch.autograd.set_detect_anomaly({})", "torch.is_anomaly_enabled()"),
         ("torch.set_grad_enabled(not {})", "not torch.is_grad_enabled()"),
         ("torch.backends.cuda.enable_math_sdp(not {})", "not torch.backends.cuda.math_sdp_enabled()"),
+        ("import numpy; numpy.seterr(over='raise' if {} else 'warn')", "numpy.geterr()['over'] == 'raise'"),
+        ("import sklearn; sklearn.set_config(transform_output='pandas' if {} else 'default')", "sklearn.get_config()['transform_output'] == 'pandas'"),
     ],
 )  # fmt: skip
 def test_the_ranks_follow_a_switch_on_and_off(kernel, switch, read):
     for on in (True, False):
         kernel.run(switch.format(on))
-        assert kernel.ranks(read) == [on, on]
+        assert kernel.ranks(read) == kernel.ranks(read) == [on, on]
 
 
 def test_each_queued_job_has_the_switches_from_when_it_was_submitted(kernel):
@@ -288,3 +290,52 @@ large = {value}""")
     assert not kernel.run("read(large)").stderr
     kernel.run("%%prun\nwrite(large)")
     assert "%nbdist fetch large" in kernel.run("read(large)").stderr
+
+
+@pytest.mark.parametrize(
+    ("work", "load", "is_told"),
+    [
+        ("", "loaded.load_state_dict(saved)", False),
+        ("", "loaded.load_state_dict({}, strict=False)", True),
+        ("loaded.eval()", "loaded.load_state_dict(saved)", True),
+        ("loaded.eval()", "loaded.load_state_dict(saved); loaded.eval()", False),
+        ("loaded.eval(); loaded.limit = 2", "loaded.load_state_dict(saved); loaded.eval()", True),
+    ],
+)
+def test_a_load_in_the_notebook_excuses_only_what_it_brings(kernel, work, load, is_told):
+    kernel.run("loaded = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout())")
+    kernel.run("loaded.limit = 1")
+    train = "loaded[0].bias.data += 1\ntorch.save(loaded.state_dict(), f'{rank}.pt')"
+    kernel.run(f"%%prun --push loaded\n{work}\n{train}")
+    kernel.run(f"saved = torch.load('0.pt')\n{load}")
+    assert ("%nbdist fetch loaded" in kernel.run("loaded(torch.ones(1))").stderr) == is_told
+
+
+def test_loading_an_optimizer_is_no_edit_to_its_model(kernel):
+    kernel.run("part = torch.nn.Linear(1, 1)\nadam = torch.optim.Adam(part.parameters())")
+    kernel.run("%%prun --push part,adam\npart.bias.sum().backward(); adam.step()")
+    kernel.run("adam.load_state_dict(torch.optim.Adam(part.parameters()).state_dict())")
+    assert not kernel.run("%%prun\npart;").stderr
+
+
+def test_a_gradient_hook_that_is_added_later_is_told(kernel):
+    kernel.run("masked = torch.nn.Linear(1, 1)")
+    assert not kernel.run("%%prun\nmasked;").stderr
+    kernel.run("masked.weight.register_hook(lambda gradient: gradient * 0);")
+    assert "hooks on the tensors of `masked`" in kernel.run("%%prun\nmasked;").stderr
+
+
+def test_a_holder_of_two_trained_models_names_both(kernel):
+    kernel.run("G, D = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)\nnets = {'G': G, 'D': D}")
+    kernel.run("%%prun\nG.bias.data += 1; D.bias.data += 1")
+    assert "%nbdist fetch D, G," in kernel.run("nets['G'].bias").stderr
+
+
+def test_a_setting_that_the_ranks_do_not_follow_is_told(kernel):
+    kernel.run("import pandas as pd\npd.set_option('display.max_rows', 9)")
+    assert not kernel.run("%%prun\npass").stderr
+    kernel.run("torch.set_default_device('meta')")
+    said = kernel.run("%%prun\npass").stderr
+    kernel.run("torch.set_default_device(None)")
+    assert "`torch.set_default_device`" in said
+    assert not kernel.run("%%prun\ntorch.set_default_device(None)").stderr

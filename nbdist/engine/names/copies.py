@@ -13,7 +13,7 @@ from nbdist.engine.names import samples
 from nbdist.values import kinds
 from nbdist.wire import objects, scopes
 from nbdist.wire.codec import Namespace
-from nbdist.wire.objects import Form
+from nbdist.wire.objects import ATOMS, Form
 from nbdist.wire.offers import GLANCE_BYTES, GLANCE_OBJECTS
 from nbdist.wire.outline import Outliner, digest_of, inert_digest
 from nbdist.wire.twins import Entry, Table, reach
@@ -200,6 +200,16 @@ class Copies:
         for twin in large:  # Only now, since looking may itself cause some.
             twin.faults = samples.page_faults()
         return {number for twin in found for number in (twin.number, *twin.aliases)}
+
+    def changed_attributes(self, twins: Iterable[Twin]) -> dict[int, frozenset[str]]:
+        """The plain ones of a model's first layers, such as `training`, which no load brings."""
+        layers = (t for t in twins if t.is_changed and t.base and kinds.is_module(t.get()))
+        found = {}
+        for twin in itertools.islice(layers, GLANCE_OBJECTS):
+            base, now = twin.base or {}, vars(twin.get()).items()
+            plain = ((key, value) for key, value in now if type(value) in ATOMS and key[0] != "_")
+            found[twin.number] = frozenset(k for k, value in plain if base.get(k, value) != value)
+        return found
 
     def _seems_changed(self, twin: Twin) -> bool:
         if twin.sample is None:

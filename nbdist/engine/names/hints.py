@@ -20,6 +20,8 @@ def hint_for(error: BaseException, names: RankNames) -> str:
     is_lookup = type(error) is AttributeError or isinstance(error, pickle.UnpicklingError)
     if is_lookup and (found := _NO_CLASS.match(str(error))):
         return f"if the notebook defines `{found[1]}`, send it with --push {found[1]}"
+    if type(error) is AttributeError and str(error.name).startswith("progress_"):
+        return "each process has its own pandas, so call tqdm.pandas() in a %%prun cell too"
     if kinds.is_a(error, "omegaconf.errors", "UnsupportedInterpolationType"):
         return "each process has its own resolvers, so register this one in a %%prun cell too"
     return ""

@@ -28,7 +28,7 @@ from nbdist.wire.twins import reach
 
 _SHARE = 0.01  # Of the rank's time may go to looks that can be left out.
 _SEARCH_SECONDS = 0.02  # After this, only small values are looked through.
-_GLANCED = 5000
+_GLANCED, _FIRST_PARTS = 5000, 256
 _HASHED_BYTES, _BYTES_A_SECOND = 16 << 20, 10e9  # After any call, and how fast that goes.
 _PLACE = ("rank", "local_rank", "world_size")
 
@@ -211,6 +211,7 @@ class RankNames:
         self._rolled_back = False
         changed = self._glance(reached, watch) if reached else set()
         holders = frozenset(filter(self._may_hold, assigned | reached))
+        first = [n for name in reached for n in self.origins[name].numbers[:_FIRST_PARTS]]
         return NamesReport(
             assigned,
             {name: digest for name, digest in digests.items() if digest is not None},
@@ -219,6 +220,7 @@ class RankNames:
             holders,
             self._search() if holders or not self._next_search else None,
             self._variables.changed(watch.in_modules),
+            self.copies.changed_attributes(self.copies.of(first)) if first else {},
         )
 
     def _glance(self, names: Iterable[str], watch: Watch) -> set[int]:

@@ -68,10 +68,24 @@ def arrays_in(value: Any) -> list[Any]:
 
 def sample_parts(value: Any) -> list[Any]:
     """Of a library's object. Arrow's arrays cannot change, so they count by which they are."""
+    if kinds.is_tokenizer(value):
+        return _sample_tokenizer(value)
     return [
         sample(part) if kinds.is_ndarray(part) else (key, part.nbytes)
         for key, part in reach([value], NEAR).items()
         if kinds.is_ndarray(part) or kinds.is_a(part, "pyarrow", "ChunkedArray")
+    ]
+
+
+def _sample_tokenizer(tokenizer: Any) -> list[Any]:
+    """Writing out all of its vocabulary takes tens of milliseconds."""
+    size = tokenizer.get_vocab_size(with_added_tokens=False)
+    stages = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+    return [
+        size,
+        len(tokenizer.get_added_tokens_decoder()),
+        *map(tokenizer.id_to_token, range(0, size, size // _SAMPLES + 1)),
+        *(repr(getattr(tokenizer, stage)) for stage in stages),
     ]
 
 
