@@ -36,6 +36,8 @@ LIGHTNING = """
 import lightning as L
 
 class Regression(L.LightningModule):
+    rate = 0.01
+
     def __init__(self):
         super().__init__()
         self.net = make_model()
@@ -45,7 +47,7 @@ class Regression(L.LightningModule):
         return torch.nn.functional.mse_loss(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        adam = torch.optim.Adam(self.parameters(), 0.01)
+        adam = torch.optim.Adam(self.parameters(), self.rate)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(adam, 0.9)
         return [adam], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -56,6 +58,7 @@ trainer = L.Trainer(
 )
 def fit(): trainer.fit(model, DataLoader([row] * 64, 8))
 """
+RATE = {"transformers": "trainer.args.learning_rate", "lightning": "model.rate"}
 MORE = {
     "transformers": "fit()",
     "lightning": "trainer.fit_loop.epoch_loop.max_steps = 15; fit()",
@@ -97,6 +100,12 @@ def test_a_trainer_goes_back_and_outlives_a_death(new_kernel, library):
         for own in kernel.ranks("os.environ.pop('DIE_AT', ''); fit()\nweights(model)"):
             assert own == pytest.approx(trained[0], abs=1e-6)
         kernel.run("%nbdist rollback waiting")
+    assert "nbdist:" not in kernel.run("%%prun\nfit()").text
+
+    kernel.run(build)
+    kernel.run("%nbdist rollback waiting")
+    said = kernel.run(f"%%prun\n{RATE[library]} = 0.5; fit()").text
+    assert "the learning rate went back from 0.5 to 0.01" in said
 
 
 def test_a_rollback_restores_the_place_in_an_accumulation(new_kernel):

@@ -304,3 +304,32 @@ def test_a_sweep_goes_on_after_a_death_with_its_best_copy_and_its_average(kernel
     kernel.run("%nbdist rollback warm")
     assert kernel.ranks("best[0].bias.tolist()") == best
     assert kernel.ranks("mean[0].bias.tolist()") == start
+
+
+def test_a_generator_that_all_ranks_share_stays_shared(kernel, training):
+    build = f"""{STATE} = build()
+shuffle, noise = torch.Generator().manual_seed(0), numpy.random.default_rng(rank)
+counts = {{"step": 0}}"""
+    draw = "torch.rand(1, generator=shuffle).item(), noise.random()"
+    training.on_ranks(f"{build}\ntrain({STATE}, 1)\ncounts['step'] += 1")
+    first = kernel.ranks(draw)
+    training.kill(1)
+    training.on_ranks(build)
+    assert "counts['step'] = 1" in kernel.run("%nbdist rollback").text
+    shared, own = zip(*kernel.ranks(draw), strict=True)
+    assert len(set(shared)) == 1 and shared[0] != first[0][0]
+    assert len(set(own)) == len(own)
+    training.on_ranks("del shuffle, counts")
+
+
+def test_the_way_back_leaves_out_a_sharded_optimizers_part(kernel, training):
+    build = """from torch.distributed.optim import ZeroRedundancyOptimizer
+model = build()[0]
+optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)"""
+    training.on_ranks(f"{build}\ntrain({STATE}, 2)")
+    trained = kernel.ranks(bias := "model.module[0].bias.tolist()")
+    error = training.kill(1)
+    training.on_ranks(build)
+    kernel.run(re.search(r"%nbdist rollback \S+", error)[0])
+    assert kernel.ranks(bias) == trained

@@ -32,6 +32,7 @@ from nbdist.engine.snapshots.team import describe
 from nbdist.engine.training import counters, state, wrappers
 from nbdist.engine.training.state import Layout
 from nbdist.errors import SpecError
+from nbdist.wire.survey import fingerprint
 
 WEIGHT, STATE, GROUP = "weight", "state", "group"  # The first word of an optimizer's keys.
 Outline = list[tuple[tuple[str, str] | None, tuple[int, ...] | None]]
@@ -255,6 +256,11 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()  # A tensor is slow to pickle.
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def generator_digests(items: Iterable[Item]) -> dict[str, bytes]:
+    states = ((item.name, generator_state(item.value)) for item in items if item.kind == GENERATOR)
+    return {name: fingerprint(own, {}) or b"" for name, own in states}
 
 
 def set_generator_state(generator: Any, saved: Any) -> None:

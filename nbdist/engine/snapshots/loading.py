@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import pickle
+import re
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -40,6 +42,15 @@ _WENT_BACK = (
     "the rollback overwrote {names}, which no optimizer trains. To keep a result such as the best "
     "so far, name the others with `only`"
 )
+_AS_SAVED = (
+    "nbdist: the run goes on as from a checkpoint, so {choice}. For a new run with the new value, "
+    "roll back --only the model"
+)
+_NEW_SCHEDULE = ". Make it before the rollback, since one that is made later starts anew"
+_RANDOM_LOST = (
+    "the random state was lost with the old process, and stays as it is. If the ranks must draw "
+    "the same numbers, as to share out one shuffle, seed them all again"
+)
 _MOVED_ON = "`{name}` is another model by now, and stays as it is. The saved one is `{place}`"
 
 
@@ -66,7 +77,8 @@ class Rollback:
         self, only: Sequence[str] | None, uninterrupted: Callable[[], AbstractContextManager[None]]
     ) -> Report:
         team, record = self._team, self._record
-        spared = saving.union(team.together(lambda: self._open(only)))
+        copies, generators = zip(*team.together(lambda: self._open(only)), strict=True)
+        spared, self._seeded_alike = saving.union(copies), saving.equal(generators)
         findings = team.together(lambda: self._check(only, spared))
         if unknown := [n for n in only or () if not any(n in f.asked for f in findings)]:
             raise SpecError(
@@ -88,13 +100,14 @@ class Rollback:
         notes = team.gather_notes([finding.notes for finding in findings])
         return Report(replace(record, names=names), notes)
 
-    def _open(self, only: Sequence[str] | None) -> list[str]:
-        """Returns the names to spare."""
+    def _open(self, only: Sequence[str] | None) -> tuple[list[str], dict[str, bytes]]:
+        """Returns the names to spare and, after a death, how the generators stand now."""
         blocks = saving.open_parts(self._team, self._record.slot)
         self._manifest, self._unpacker = parts.read(*blocks, get_device())
         self._targets = Targets(self._scope, self._manifest.entries, self._known, only)
         copies = () if only else self._targets.later_copies()
-        return [entry.name for entry in copies if not self._misfits(entry)]
+        items = self._scope.items(None) if self._record.is_automatic else ()
+        return [e.name for e in copies if not self._misfits(e)], entries.generator_digests(items)
 
     def _misfits(self, entry: Entry) -> bool:
         """One of another shape is no copy, but a change that the user must hear of."""
@@ -110,6 +123,8 @@ class Rollback:
         asked = {n for n in only or () for entry in manifest.entries if _is_meant(entry, n)}
         chosen = [e for e in manifest.entries if not only or any(_is_meant(e, n) for n in only)]
         chosen = [entry for entry in chosen if entry.name not in spared]
+        if manifest.is_lent:  # Another rank's numbers are right only where all draw the same.
+            chosen = [e for e in chosen if e.kind != GENERATOR or e.name in self._seeded_alike]
         progress = {e.trainer: unpacker.load(e.rest) for e in chosen if e.kind == PROGRESS}
         unfinished = {name for name, own in progress.items() if own.is_unfinished}
         problems, skipped = {}, []
@@ -124,7 +139,8 @@ class Rollback:
                 elif manifest.is_lent and not entry.is_replicated:
                     skipped.append(entry.name)  # The lender may always have been alone with it.
                 else:
-                    problems[entry.name] = str(missing)
+                    is_scheduler = entry.kind == state.Kind.SCHEDULER.value
+                    problems[entry.name] = str(missing) + _NEW_SCHEDULE * is_scheduler
             except SpecError as error:
                 problems[entry.name] = str(error)
             except Exception as error:
@@ -144,7 +160,7 @@ class Rollback:
         if manifest.random:
             plan.at_finish(_set_random_state, manifest.random)
         else:
-            notes.append("the random state was lost with the old process, and stays as it is")
+            notes.append(_RANDOM_LOST)
         notes += self._record.unfinished([entry.name for entry in chosen])
         if reset := self._numbers_reset():
             notes.append(f"these numbers are not restored, and at the death were: {reset}")
@@ -164,7 +180,9 @@ class Rollback:
                 i for e in waiting for i in (*e.tensors.values(), *e.rest.tensors, *e.rest.buffers)
             )
             resume = trainers.Resume(name, progress, waiting, unpacker.copy(held), _resume)
-            self._plan.notes.append(f"`{name}` goes on from that step when it next starts")
+            self._plan.notes.append(
+                f"`{name}` goes on from that step when it next starts; a new trainer would not"
+            )
         self._plan.at_finish(trainer.at_next_start, resume)
 
     def _only_others_have(self, own: list[Entry], only: Sequence[str] | None) -> dict[str, bool]:
@@ -319,4 +337,6 @@ def _resume(resume: trainers.Resume, trainer: Any) -> None:
             plan.add(entry)
         plan.load()
         plan.finish()
+    for choice in dict.fromkeys(plan.choices):
+        print(_AS_SAVED.format(choice=re.sub(" of `.*`", "", choice)), file=sys.stderr)
     trainers.adapt(trainer).go_back(progress, starting=True)

@@ -10,7 +10,7 @@ import xxhash
 
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import saving, shadows
-from nbdist.engine.snapshots.entries import Capture
+from nbdist.engine.snapshots.entries import Capture, generator_digests
 from nbdist.engine.snapshots.loading import rollback_line
 from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.saving import Loan
@@ -42,6 +42,7 @@ class Holding:
     sharded: str = ""  # What it had to leave out, in words.
     numbers: Mapping[str, float] = field(default_factory=dict)
     due: tuple[str, ...] = ()  # As in a `Record`.
+    generators: Mapping[str, bytes] = field(default_factory=dict)  # Digests.
 
 
 class Survey:
@@ -53,6 +54,7 @@ class Survey:
         self._problem = self.sharded = ""
         self._numbers: dict[str, float] = {}
         self._due: list[str] = []
+        self._generators: dict[str, bytes] = {}
         try:
             layout, found = scope.named.layout, scope.named.found
             if sharded := [f.name for f in found if layout(f.value) is Layout.SHARDED]:
@@ -62,6 +64,8 @@ class Survey:
             elif any(f.variable not in scope.lasting or is_work(f.variable) for f in found):
                 items = scope.items(None)
                 items = [x for x in items if not (sharded and scope.is_sharded(x.value))]
+                items = [x for x in items if not any(is_within(x.name, name) for name in sharded)]
+                self._generators = generator_digests(items)
                 items += [x for x in shadows.find(scope) if is_work(variable_of(x.name))]
                 self.capture.add_all(items)
                 self._numbers = shadows.numbers(scope)
@@ -84,6 +88,7 @@ class Survey:
             self.sharded,
             self._numbers,
             tuple(self._due),
+            self._generators,
         )
 
 
@@ -167,7 +172,9 @@ def _save(
         borrowers = frozenset(range(len(team.hosts))).difference(kept)
         if team.rank in replaced:
             capture.random = b""
-        slot, _ = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
+        in_step = saving.equal([holding.generators for holding in others])
+        loan = Loan(kept[0], borrowers, lent.union(in_step))
+        slot, _ = saving.write(team, Writer(), capture, alike, loan)
         name = team.catalog.next_automatic_name()
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
         numbers = {rank: holdings[rank].numbers for rank in kept}

@@ -39,6 +39,7 @@ class Plan:
     def __init__(self, scope: Scope, unpacker: Unpacker, targets: Targets) -> None:
         self.notes: list[str] = []
         self.rates: list[str] = []  # Notes on settings that training may have changed since.
+        self.choices: list[str] = []  # On those that a new optimizer was made with.
         self.targets: set[int] = set()  # The ids of the objects that it restores.
         self._scope = scope
         self._unpacker = unpacker
@@ -189,6 +190,8 @@ class Plan:
         is_untried = counters.steps(optimizer) in (0, saved.steps)
         notes = self.notes if is_untried else self.rates
         notes += _changed_settings(entry.name, settings, optimizer.param_groups, saved.groups)
+        first = (list(map(_unscheduled, own)) for own in (optimizer.param_groups, saved.groups))
+        self.choices += _changed_settings(entry.name, settings, *first)
         self.at_finish(_set_optimizer, optimizer, parameters, saved)
         self.at_finish(_clear_gradients, parameters, saved.had_gradients)
 
@@ -243,6 +246,12 @@ def _changed_settings(name: str, keys: Iterable[str], now: list[Any], then: list
             what = "the learning rate" if key == "lr" else f"`{key}`"
             notes.append(f"{what} of `{name}` went back from {change[0]} to {change[1]}")
     return notes
+
+
+def _unscheduled(group: dict[str, Any]) -> dict[str, Any]:
+    """Without what a scheduler has done to it. One that cycles sets the momentum too."""
+    cycled = {"momentum": None, "betas": None} if "max_momentum" in group else {}
+    return group | {"lr": group.get("initial_lr", group.get("lr"))} | cycled
 
 
 def _shown(setting: Any) -> str:

@@ -35,12 +35,11 @@ def find(scope: Scope) -> list[Item]:
 
 
 def numbers(scope: Scope) -> dict[str, float]:
-    """The plain numbers among the variables, and in the objects that hold shadow weights."""
-    holders = {item.name.partition(".")[0] for item in find(scope)}
+    """The plain numbers among the variables, and directly in their dicts and objects."""
     return {
         name: value
         for variable, name, value in _candidates(scope)
-        if type(value) in (int, float) and (name == variable or variable in holders)
+        if type(value) in (int, float) and type(scope.variables[variable]) not in (list, tuple)
     }
 
 

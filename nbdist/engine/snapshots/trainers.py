@@ -98,7 +98,7 @@ class _Transformers(Trainer):
         return self.trainer.state.global_step, self.trainer.optimizer is not None
 
     def prepare(self, progress: Progress) -> None:
-        if progress.position[1] and self.trainer.optimizer is None:
+        if progress.position[1] and self.trainer.optimizer is None and not progress.is_unfinished:
             self.trainer.create_optimizer()
 
     def go_back(self, progress: Progress, *, starting: bool) -> None:
