@@ -18,6 +18,7 @@ from nbdist.names import paths, steps, users_code
 from nbdist.names.aliases import Aliases
 from nbdist.names.modules import ModuleSettings, is_setting
 from nbdist.names.observer import Observer
+from nbdist.names.reads import UNSEEN_SETTERS
 from nbdist.names.resolving import (
     Found,
     attribute_of,
@@ -28,14 +29,13 @@ from nbdist.names.resolving import (
 )
 from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Program
 from nbdist.values import kinds
-from nbdist.wire import definitions, scopes
+from nbdist.wire import definitions, scopes, switches
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 
 # Methods that may leave an object as it was. Those such as `append` always show.
 _MAY_RESET = re.compile(
     r"reset(?!_index)\w*|sort|seed|manual_seed|set_?state|set_epoch|discard|add|update|reverse"
     r"|put|merge_with|__init__|__setitem__|load_state_dict|[a-z]\w*[^_]_"
-    r"|(enable|no)_(padding|truncation)"
 )
 # The same for a library's functions, and their first argument.
 _MAY_RESET_ARGUMENT = re.compile(
@@ -83,6 +83,7 @@ class Effects:
         self.modules = modules
         self.on_read = on_read
         self.seeds: dict[str, int] = {}  # By the function that the notebook seeded itself with.
+        self.switches: set[str] = set()  # Those that it has set, if only to what they were.
         self.settings: dict[str, str] = {}  # Calls that set what ranks do not follow, by function.
         self.notes: set[str] = set()  # On writes that cannot be sent.
         self.budget = 0
@@ -141,6 +142,8 @@ class _Reading(Aliases):
                     self._bind(name, step, doubts)
                     self._assign(name, sure)
                 case ast.Attribute(owner, attribute):
+                    path = f"{getattr(owner, 'attr', '')}.{attribute}"
+                    self._effects.switches.update(switches.set_by(path) if sure else ())
                     self._write(self._resolve(owner), attribute, sure, is_attribute=True)
                 case ast.Subscript(owner, index):
                     self._write_item(self._resolve(owner), index, sure)
@@ -280,6 +283,8 @@ class _Reading(Aliases):
                 self._method(receiver, method, call, sure)
 
     def _function(self, name: str, call: ast.Call, sure: bool) -> None:
+        for setter in [name, *(f"{name}({k.arg})" for k in call.keywords)] * sure:
+            self._effects.switches.update(switches.set_by(setter))
         if name in _SEEDS and sure:
             seed = self._atoms(call.args[0])[-1] if call.args else GONE
             if type(seed) is int and ".cuda." not in (function := ast.unparse(call.func)):
@@ -337,7 +342,7 @@ class _Reading(Aliases):
             self._write(tensors, REQUIRES_GRAD, sure, is_attribute=True)
         elif _is_in_place(call):
             keys = [GONE]
-        elif _MAY_RESET.fullmatch(name):
+        elif _MAY_RESET.fullmatch(name) or name in UNSEEN_SETTERS:
             self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
         self._write_keys([owner], keys, sure)
 

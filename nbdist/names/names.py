@@ -88,8 +88,7 @@ class Names:
         self._cell_runs_here = True
         self._between_cells = True  # The user's code may have run, in a thread or a task.
         self._behind: dict[str, str] = {}  # Notes on what this cell read, by name. "" once told.
-        self._seeded = False  # The ranks were.
-        self._told_seeds: set[str] = set()  # The functions that the user was told of.
+        self._told_seeds: set[tuple[str, int]] = set()  # With their functions.
         for source in getattr(self._shell, "user_ns", {}).get("_ih", [])[-_HISTORY:-1]:
             self._trail.read(source)
 
@@ -128,6 +127,8 @@ class Names:
                 self._between_cells = not usage.is_cell or users_code_may_run(self.namespace)
                 if self._cell_runs_here:
                     self._trail.at_call()
+            self._surroundings.renew(self._effects.switches)
+            self._effects.switches.clear()
             ledger.scatter([*push, *(given or ())], on=False)
             ledger.scatter(scatter, on=True)
             with without_collections():  # Many new entries would set off one after another.
@@ -141,11 +142,16 @@ class Names:
             return self._planned(plan, ranks, deaths, usage, is_look)
 
     def _seeding_note(self, plan: Plan, usage: Usage) -> list[str]:
-        self._seeded = self._seeded or any("seed" in word for word in plan.link.words | usage.reads)
+        """Once for each seed, unless the ranks have been seeded since."""
         seeds = self._effects.seeds
-        if self._seeded or self._told_seeds >= seeds.keys() or not usage.is_cell:
+        is_seeded = (
+            any("seed" in word for word in plan.link.words | usage.reads) if seeds else False
+        )
+        if seeds.items() <= self._told_seeds or not (usage.is_cell or is_seeded):
             return []
-        self._told_seeds.update(seeds)
+        self._told_seeds.update(seeds.items())
+        if is_seeded:
+            return []
         return [_SEEDED.format(line="; ".join(f"{f}({seed} + rank)" for f, seed in seeds.items()))]
 
     def _settings_notes(self, plan: Plan, usage: Usage) -> list[str]:

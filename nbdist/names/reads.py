@@ -12,6 +12,8 @@ from nbdist.wire.definitions import globals_of, words_in
 
 _EXPANSION = re.compile(r"\{([^{}]*)\}|\$(\w+)")
 _PYTHON_MAGICS = {"time", "timeit", "prun", "capture", "debug", "whos", "pinfo", "pinfo2"}
+# A tokenizer's, whose fingerprint leaves these out.
+UNSEEN_SETTERS = ("enable_padding", "enable_truncation", "no_padding", "no_truncation")
 _IMMEDIATE_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -118,7 +120,8 @@ class _Flow(ast.NodeVisitor):
             root = root.value
         if isinstance(root, ast.Name):
             self.usage.holders.add(root.id)
-            self.usage.stored_into.update(() if isinstance(node, ast.Call) else [root.id])
+            method = getattr(node.func, "attr", "") if isinstance(node, ast.Call) else None
+            self.usage.stored_into.update([root.id] * (method is None or method in UNSEEN_SETTERS))
 
     def visit(self, node: ast.AST) -> None:
         self._note_holder(node)

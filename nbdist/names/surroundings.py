@@ -59,6 +59,12 @@ class Following:
             sent[stamp] = new
         return changes
 
+    def renew(self, names: Collection[str]) -> None:
+        """Send these switches again, since a rank may have set its own."""
+        unknown = dict.fromkeys(names)
+        for sent in self._sent.values() if names else ():
+            sent.update({t: s._replace(switches=s.switches | unknown) for t, s in sent.items()})
+
     def held_back(self, rank: int, job: int, new: Setting, words: Collection[str]) -> list[str]:
         """Notes for a look at the job with this stamp. `words` are those in the look's code."""
         sent = self._sent[rank]

@@ -39,11 +39,12 @@ def _of(
     library: str, default: Any, read: Callable[[Any], Any], write: Callable[[Any, Any], Any]
 ) -> _Switch:
     """Another library's. A rank imports it only if the notebook has left the default."""
-    return _Switch(
-        default,
-        lambda _: read(sys.modules.get(library)),
-        lambda _, value: write(importlib.import_module(library), value),
-    )
+
+    def apply(_: Any, value: Any) -> None:
+        if value != default or library in sys.modules:
+            write(importlib.import_module(library), value)
+
+    return _Switch(default, lambda _: read(sys.modules.get(library)), apply)
 
 
 def _sklearn(key: str, default: Any) -> _Switch:
@@ -62,6 +63,7 @@ def _set_logging_level(_: Any, level: int) -> None:
 
 
 GRAD_MODE, LOGGERS = "grad mode", "loggers"
+_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _ATTRIBUTES = {
     "backends.cudnn.enabled": True,
     "backends.cudnn.benchmark": False,
@@ -103,7 +105,7 @@ _SWITCHES = {
         True, lambda torch: torch.is_grad_enabled(), lambda torch, on: torch.set_grad_enabled(on)
     ),
     **{f"torch.{path}": _attribute(path, default) for path, default in _ATTRIBUTES.items()},
-    **{f"{k} attention": _attention(k) for k in ("flash", "mem_efficient", "math", "cudnn")},
+    **{f"{k} attention": _attention(k) for k in _KERNELS},
     "NumPy's errors": _of(
         "numpy",
         {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
@@ -127,7 +129,27 @@ _SWITCHES = {
     "logging level": _Switch(logging.WARNING, lambda _: logging.root.level, _set_logging_level),
     LOGGERS: _Switch({}, lambda _: loggers.read(), lambda _, setups: loggers.apply(setups)),
 }
+_SETTERS = {
+    "set_default_dtype": "default dtype",
+    "set_float32_matmul_precision": "matmul precision",
+    "matmul.allow_tf32": "matmul precision",
+    "use_deterministic_algorithms": "determinism",
+    "set_deterministic_debug_mode": "determinism",
+    "set_detect_anomaly": "anomaly detection",
+    "set_grad_enabled": GRAD_MODE,
+    "seterr": "NumPy's errors",
+    "set_config(transform_output)": "scikit-learn's output",
+    "set_config(enable_metadata_routing)": "scikit-learn's routing",
+    **dict.fromkeys(["enable_caching", "disable_caching"], "datasets' cache"),
+    **{f"enable_{kernel}_sdp": f"{kernel} attention" for kernel in _KERNELS},
+    **{".".join(path.split(".")[-2:]): f"torch.{path}" for path in _ATTRIBUTES},
+}
 DEFAULTS = {name: switch.default for name, switch in _SWITCHES.items()}
+
+
+def set_by(code: str) -> list[str]:
+    """For a function's name, or the last two words of an attribute."""
+    return [_SETTERS[code]] if code in _SETTERS else []
 
 
 def read() -> dict[str, Any]:

@@ -113,6 +113,9 @@ bare = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))""")
     assert notebook.ranks("tok('new').input_ids, bare.encode('a').ids") == [([9000], [0, 0])] * 2
     notebook.run("%%prun\ntok.add_tokens(['newer']);")
     assert "%nbdist fetch tok" in notebook.run("len(tok)").stderr
+    notebook.run("bare = tokenizers.Tokenizer(words)")
+    notebook.run("%%prun --push bare\nbare.enable_truncation(2)")
+    assert "%nbdist fetch bare" in notebook.run("bare.encode('w2')").stderr
 
 
 def test_the_ranks_follow_the_libraries_switches(notebook):

@@ -50,6 +50,7 @@ def test_an_ordinary_cell_is_told_that_the_ranks_model_has_moved_on(kernel, work
         assert kernel.run(cell).stderr.count("%nbdist fetch net") == 1
     assert not kernel.run("net = torch.nn.Linear(1, 1)\nevaluate()").stderr
     assert "--push net" in kernel.run("%%prun\nnet;").text
+    assert not kernel.run("%%prun\n!true").stderr
     assert "%nbdist fetch net" in kernel.run("evaluate()").stderr
 
 
@@ -91,6 +92,10 @@ def test_seeding_the_notebook_is_told_once_and_not_copied(kernel):
     assert "random.seed(7 + rank); torch.manual_seed(7 + rank)" in kernel.run("%%prun\npass").text
     assert not kernel.run("%%prun\npass").text.strip()
     assert len(set(kernel.ranks("torch.rand(1).item()"))) == 2
+    kernel.run("torch.manual_seed(8);")
+    assert not kernel.run("%%prun\ntorch.manual_seed(rank);").text.strip()
+    kernel.run("torch.manual_seed(9);")
+    assert "torch.manual_seed(9 + rank)" in kernel.run("%%prun\npass").text
 
 
 def test_a_cell_that_spoils_rank_is_told(kernel):
@@ -114,6 +119,9 @@ def test_the_ranks_follow_a_switch_on_and_off(kernel, switch, read):
     for on in (True, False):
         kernel.run(switch.format(on))
         assert kernel.ranks(read) == kernel.ranks(read) == [on, on]
+    assert kernel.ranks(f"{switch.format(True)}\n{read}") == [True, True]
+    kernel.run(switch.format(False))  # It leaves the notebook's as it was.
+    assert kernel.ranks(read) == [False, False]
 
 
 def test_each_queued_job_has_the_switches_from_when_it_was_submitted(kernel):

@@ -410,7 +410,7 @@ def test_a_copy_of_a_rebuilt_and_trained_model_is_spared_unless_named(
 def test_a_left_over_loop_variable_does_not_take_a_rebuilt_members_place(kernel, training):
     training.on_ranks("members = [build(seed=n)[0] for n in range(2)]\nfor model in members: pass")
     before = kernel.ranks(read := "[member.module[0].bias.tolist() for member in members]")
-    again = "members = [build(seed=9)[0] for _ in range(2)]"
+    again = "with torch.random.fork_rng([]): members = [build(seed=9)[0] for _ in range(2)]"
     assert not training.on_ranks(f"nbdist.snapshot()\n{again}\nnbdist.rollback()").stderr
     assert kernel.ranks(read) == before
 
@@ -449,13 +449,22 @@ def test_a_rate_that_a_rollback_in_code_undoes_before_any_step_is_told(kernel, t
     assert "went back from 0.5" in training.on_ranks(f"nbdist.snapshot()\n{trial}").stderr
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_best_model_that_was_filled_in_place_is_not_overwritten_in_silence(training, is_frozen):
+@pytest.mark.parametrize(
+    ("is_frozen", "fill", "is_told"),
+    [
+        (True, "best.load_state_dict(model.module.state_dict())", True),
+        (False, "best[0].bias.data += 1", True),
+        (True, "best[0].bias += 1", False),  # As a moving average.
+    ],
+)
+def test_a_best_model_that_was_filled_in_place_is_not_overwritten_in_silence(
+    training, is_frozen, fill, is_told
+):
     training.build()
     training.on_ranks(f"best = network().requires_grad_({not is_frozen})\nnbdist.snapshot()")
     trial = f"nbdist.rollback()\ntrain({STATE}, 1)"
-    assert not training.on_ranks(f"{trial}\nbest.load_state_dict(model.module.state_dict())").stderr
-    assert ("overwrote `best`" in training.on_ranks(trial).stderr) != is_frozen
+    assert not training.on_ranks(f"{trial}\n{fill}").stderr
+    assert ("overwrote `best`" in training.on_ranks(trial).stderr) == is_told
 
 
 def test_only_says_that_a_loop_variable_has_moved_on(kernel, training):
@@ -463,3 +472,23 @@ def test_only_says_that_a_loop_variable_has_moved_on(kernel, training):
     assert "another model" not in kernel.run("%nbdist rollback --only model").text
     training.on_ranks("model = members[1]")
     assert "The saved one is `members[0]`" in kernel.run("%nbdist rollback --only model").text
+
+
+@pytest.mark.parametrize(
+    ("before", "rate", "words"),
+    [
+        ("pass", "random.random()", "drew the same random numbers"),
+        ("torch.manual_seed(10 + trial)", "0.1", "undid torch's new seed"),
+        ("pass", "0.1 * (trial + 1) + 0 * random.random()", ""),
+    ],
+)
+def test_a_search_whose_trials_a_rollback_makes_equal_is_told(training, before, rate, words):
+    training.build()
+    said = training.on_ranks(f"""
+nbdist.snapshot()
+for trial in range(3):
+    {before}
+    nbdist.rollback()
+    optimizer.param_groups[0]["lr"] = {rate}
+    train({STATE}, 1)""").stderr
+    assert words in said and bool(said) == bool(words)

@@ -132,7 +132,7 @@ class Disputes:
         self._outdated = {name: self.own_parts(name) for name in watch.assigns}
         loading = self._weights_of(watch.loads)
         found: dict[str, str] = {}  # One line for each name.
-        todo = sorted(watch.reads)
+        todo = sorted(watch.reads - {"get_ipython"})  # For a magic. The shell holds everything.
         words: set[str] = set()
         for name in todo:
             if name in self.names:
@@ -158,7 +158,7 @@ class Disputes:
             if scopes.reads_any_name(todo, words):
                 more |= {*self.names, *(twin.name for twin in self.twins)}
             more |= {word[1:] for word in words if word[0] == "@"}
-            todo += sorted(more.difference(todo))
+            todo += sorted(more.difference(todo, ["get_ipython"]))
         self.told = frozenset(todo)
         return list(found.values())
 

@@ -29,6 +29,7 @@ from nbdist.engine.snapshots.scope import (
 )
 from nbdist.engine.snapshots.targets import Known, Targets, remember
 from nbdist.engine.snapshots.team import Team, describe
+from nbdist.engine.snapshots.trials import was_loaded
 from nbdist.engine.training import state
 from nbdist.errors import SpecError
 from nbdist.spmd.where import get_device
@@ -245,10 +246,11 @@ class Rollback:
         return [_WENT_BACK.format(names=list_names(notes))] if notes else []
 
     def _may_be_a_result(self, model: Any) -> bool:
-        """As one that `load_state_dict` fills. A moving average or a teacher is mostly frozen."""
+        """A moving average or a teacher is mostly frozen, and no `load_state_dict` fills it."""
         named = self._scope.named
         is_live = named.is_trained(model) or named.layout(model) is not state.Layout.OWN
-        return not is_live and any(p.requires_grad for p in state.parameters_of(model))
+        is_free = any(parameter.requires_grad for parameter in state.parameters_of(model))
+        return not is_live and (is_free or was_loaded(model, self._record.time))
 
     def _numbers_reset(self) -> str:
         """Building again resets a step counter or a best score, and each rank may have its own."""

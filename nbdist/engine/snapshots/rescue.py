@@ -162,6 +162,7 @@ def _save(
     first, others = holdings[kept[0]], [holdings[rank] for rank in kept]
     differing = set(saving.union(holding.digests for holding in others)).difference(alike)
     lent = frozenset.intersection(*(holding.lendable for holding in others)) - differing
+    lent = lent.union(saving.equal([holding.generators for holding in others]))
     names = saving.union(holding.names for holding in others)
     digest = xxhash.xxh3_128_digest(repr([(h.names, h.digests) for h in others[:1]]).encode())
     unsure = {n: first.digests[n] for n in alike if len(kept) == 1 and n not in first.replicated}
@@ -172,9 +173,7 @@ def _save(
         borrowers = frozenset(range(len(team.hosts))).difference(kept)
         if team.rank in replaced:
             capture.random = b""
-        in_step = saving.equal([holding.generators for holding in others])
-        loan = Loan(kept[0], borrowers, lent.union(in_step))
-        slot, _ = saving.write(team, Writer(), capture, alike, loan)
+        slot, _ = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
         name = team.catalog.next_automatic_name()
         record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
         numbers = {rank: holdings[rank].numbers for rank in kept}

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -23,6 +24,7 @@ from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.scope import Scope, parse_names
 from nbdist.engine.snapshots.targets import Known, forget_steady
 from nbdist.engine.snapshots.team import Team
+from nbdist.engine.snapshots.trials import Standing, Trials, watch_loads
 from nbdist.engine.steering import frames
 from nbdist.engine.steering.boundaries import callers
 from nbdist.engine.steering.hold import Hold
@@ -50,7 +52,9 @@ class Service:
         self._writer = Writer()
         self._known: defaultdict[int, Known] = defaultdict(dict)  # By slot.
         self._survey: rescue.Survey | None = None
+        self._trials = Trials()
         counters.count_steps()
+        watch_loads()
 
     def held(self) -> dict[str, list[Any]]:
         """For the memory report, as if it were a variable."""
@@ -71,7 +75,11 @@ class Service:
         with self._scope(callers(sys._getframe())) as scope:
             team = self._team(f"nbdist.rollback({name!r})")
             rollback = Rollback(team, scope, name, in_code, self._known)
+            before = Standing.of(scope) if in_code else None
             report = rollback.run(names, self._interrupts.deferred)
+            if before and not report.record.is_automatic:
+                notes = self._trials.notes(report.record.time, before, Standing.of(scope))
+                report = replace(report, notes=(*report.notes, *notes))
         self._hold.keep_buffers()
         RankNames.current.rolled_back()
         return self._told(report) if in_code else report
