@@ -347,3 +347,13 @@ def test_a_setting_that_the_ranks_do_not_follow_is_told(kernel):
     kernel.run("torch.set_default_device(None)")
     assert "`torch.set_default_device`" in said
     assert not kernel.run("%%prun\ntorch.set_default_device(None)").stderr
+
+
+def test_a_kept_value_stays_kept_though_the_ranks_undo_their_change(kernel):
+    new = "sgd = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0)"
+    kernel.run(new)
+    kernel.run("%%prun --push sgd\nsgd.param_groups[0]['lr'] = 1")
+    kernel.run(new)
+    assert "--push sgd" in kernel.run("%%prun\nbox = [sgd]\nsgd.param_groups[0]['lr'] = 0").stderr
+    kernel.run("sgd.param_groups[0]['lr'] = 5")
+    assert "--push sgd" in kernel.run("%%prun\nsgd, box[0].param_groups[0]['lr'];").stderr

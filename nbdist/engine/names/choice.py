@@ -81,6 +81,9 @@ class Choice:
             return Why.FROM_OUT
         if offer.bound > origin.stamp and self._names.is_saved(offer.name):
             return None
+        earlier = self._names.disputes.names.get(offer.name)
+        if earlier is Why.CHANGED and offer.key in self._names.seen:
+            return earlier  # Its other values may have been made from the one that it kept.
         if has_weights(reach([value], SEARCH).values()) and self._names.is_touched(offer.name):
             return Why.ASSIGNED if origin.own else Why.CHANGED
         return None
