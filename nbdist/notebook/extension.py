@@ -49,6 +49,7 @@ def load(shell: Any) -> None:
     for items, item in (
         (shell.configurables, defaults),
         (shell.input_transformers_cleanup, drop_local),
+        (shell.input_transformer_manager.line_transforms, _skip_prefilter),
         (shell.input_transformers_post, hints.refuse_misplaced_magic),
     ):
         items.append(item)
@@ -63,6 +64,12 @@ def load(shell: Any) -> None:
     ):
         shell.events.register(event, callback)
         undo.callback(shell.events.unregister, event, callback)
+
+
+def _skip_prefilter(lines: list[str]) -> list[str]:
+    """By now a cell magic is one line, which IPython would search for macros and aliases."""
+    is_ours = len(lines) == 1 and lines[0].startswith("get_ipython().run_cell_magic('prun',")
+    return [*lines, "\n"] if is_ours else lines
 
 
 def unload(shell: Any) -> None:
