@@ -472,6 +472,7 @@ def test_only_says_that_a_loop_variable_has_moved_on(kernel, training):
     assert "another model" not in kernel.run("%nbdist rollback --only model").text
     training.on_ranks("model = members[1]")
     assert "The saved one is `members[0]`" in kernel.run("%nbdist rollback --only model").text
+    assert "another model" not in kernel.run("%nbdist rollback --only model,members").text
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,8 @@ def arrays_in(value: Any) -> list[Any]:
 def sample_parts(value: Any) -> list[Any]:
     """Of a library's object. Arrow's arrays cannot change, so they count by which they are."""
     if kinds.is_tokenizer(value):
-        return _sample_tokenizer(value)
+        with contextlib.suppress(Exception):  # Another thread has it, or a stage is in Python.
+            return _sample_tokenizer(value)
     return [
         sample(part) if kinds.is_ndarray(part) else (key, part.nbytes)
         for key, part in reach([value], NEAR).items()

@@ -235,7 +235,7 @@ class Rollback:
         plan, notes = self._plan, []
         models = [entry for entry in chosen if entry.name in plan.models]
         if only:
-            moved = ((e, self._targets.moved_on(e)) for e in models if e.name in only)
+            moved = ((e, self._targets.moved_on(e, plan.targets)) for e in models if e.name in only)
             return [_MOVED_ON.format(name=e.name, place=place) for e, place in moved if place]
         classes = Counter(entry.class_name for entry in models)
         for entry in () if self._record.is_automatic else models:

@@ -71,10 +71,10 @@ class Targets:
             placed = [value for value in placed if is_left_over or is_trained(value)]
         return [*placed, self._by_name(entry)]
 
-    def moved_on(self, entry: Entry) -> str:
-        """Where it goes, if its name has gone on to another model of the snapshot."""
+    def moved_on(self, entry: Entry, restored: set[int]) -> str:
+        """Where it goes, if its name has gone on to a model whose id is not in `restored`."""
         own, targets = self._named[entry.name], set(map(_key, self.of(entry)))
-        if own is None or _key(own) in targets:
+        if own is None or _key(own) in restored:
             return ""
         return next((n for n in entry.aliases if _key(self._at(n, entry.kind)) in targets), "")
 
