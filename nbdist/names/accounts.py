@@ -71,6 +71,7 @@ class Account:
     # Names, mostly with a stamp.
     settled: dict[str, int] = field(default_factory=dict)  # Earlier assignments are old news.
     assigned: dict[str, int] = field(default_factory=dict)  # When the rank did.
+    given_back: dict[str, int] = field(default_factory=dict)  # When it then took the notebook's.
     used: dict[str, int] = field(default_factory=dict)  # When a call last reached it.
     taken: dict[str, int] = field(default_factory=dict)  # The key of the offer that it last took.
     arrays: dict[str, int] = field(default_factory=dict)  # Its number, if that was one object.
@@ -140,7 +141,8 @@ class Account:
                 self.settled[offer.name] = max(offer.stamp, self.settled.get(offer.name, 0))
                 self.taken[offer.name] = offer.key
                 self.arrays[offer.name] = offer.numbers[0] if len(offer.numbers) == 1 else 0
-                self.assigned.pop(offer.name, None)
+                if self.assigned.pop(offer.name, None) is not None:
+                    self.given_back[offer.name] = stamp
                 self.inert.pop(offer.name, None)
                 self.outdated.discard(offer.name)
                 for number in self.parted.keys() & offer.numbers if self.parted else ():
@@ -201,7 +203,7 @@ class Account:
         """What is in a value that the rank assigned. Only later calls can have put more there."""
         if name not in self.held:
             return []
-        born = self.assigned.get(name, 0)
+        born = self.assigned.get(name, self.given_back.get(name, 0))
         later = (group for group in self.since.groups if self.reached.get(group, born) >= born)
         return [*self.held[name].groups, *later]
 

@@ -106,3 +106,15 @@ def test_what_one_rank_has_yet_to_look_through_is_not_put_down_to_another(kernel
     quietly(kernel, "%%prun\nunrelated = [[]]")
     quietly(kernel, "%%prun\nunrelated;")
     kernel.run(f"%%prun\n{search_at.format('0.0')}")
+
+
+def test_a_name_that_the_notebook_takes_back_holds_nothing_from_before(kernel):
+    search_at = "__import__('nbdist').engine.names.namespace.RankNames.current._next_search = {}"
+    kernel.run(f"%%prun\n{search_at.format('1e99')}")
+    kernel.run("whole = torch.zeros(4); part = whole[:2]")
+    kernel.run("%%prun\nloader = torch.utils.data.DataLoader(part); whole.add_(1);")
+    kernel.run("%%prun\nlater = torch.ones(3)")
+    kernel.run("later = torch.zeros(3)")
+    quietly(kernel, "%%prun\npiece = later[:2]")
+    quietly(kernel, "%%prun\npiece;")
+    kernel.run(f"%%prun\n{search_at.format('0.0')}")
