@@ -31,6 +31,9 @@ def test_64_bits_are_never_cut_to_32(kernel):
     kernel.run(
         "import jax\njax.config.update('jax_enable_x64', True)\nwide = jax.numpy.array([2**40 + 1], 'int64')"
     )
+    assert kernel.ranks("wide.tolist()") == [[2**40 + 1]] * 2
+    kernel.run("%%prun\njax.config.update('jax_enable_x64', False)")
+    kernel.run("wide = wide + 1")
     assert "jax_enable_x64" in kernel.run("%%prun\nwide", "TransferError").text
     kernel.run("%%prun\njax.config.update('jax_enable_x64', True)")
-    assert kernel.ranks("wide.tolist()") == [[2**40 + 1]] * 2
+    assert kernel.ranks("wide.tolist()") == [[2**40 + 2]] * 2
