@@ -1,4 +1,4 @@
-"""Finds the user's function that a widget's message calls, which no cell's source leads to."""
+"""Finds the user's functions that a widget's message calls, which no cell's source leads to."""
 
 from __future__ import annotations
 
@@ -11,30 +11,58 @@ from typing import Any
 from nbdist.wire import scopes
 
 
-class Callback(threading.local):
+class Callbacks(threading.local):
     """Widgets' messages may be handled on a thread of their own."""
 
     _frame: FrameType | None = None
     _stamp = 0
 
-    def __init__(self, stamp: Callable[[], int]) -> None:
-        """`stamp` gives that of the latest call."""
-        self._stamp_now = stamp
+    def __init__(self, stamp: Callable[[], int], ended: Callable[[FrameType], None]) -> None:
+        """`stamp` gives that of the latest call. `ended` hears of each that made no call.
+
+        The trail has followed the others already.
+        """
+        self._stamp_now, self._ended = stamp, ended
 
     def expect(self) -> None:
         """For IPython's `pre_execute`, which a cell triggers too."""
         if sys._getframe(2).f_code.co_name == "handle_msg" and sys.getprofile() is None:
             sys.setprofile(self._on_event)
 
-    def _on_event(self, frame: FrameType, event: str, _: Any) -> None:
-        module = str(frame.f_globals.get("__name__"))
-        if event == "call" and (module == "__main__" or scopes.is_users_module(module)):
-            sys.setprofile(None)  # It runs at its full speed.
-            self._frame, self._stamp = frame, self._stamp_now()
-
-    def take(self) -> FrameType | None:
-        """Its frame, unless it called the pool: then the trail has followed it already."""
+    def finish(self) -> None:
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
+        self._end()
+
+    def _on_event(self, frame: FrameType, event: str, _: Any) -> None:
+        if self._frame is not None:
+            if frame is self._frame and event == "return":
+                self._end()
+        elif event == "call" and _is_users(frame):
+            if not _others_follow(frame):
+                sys.setprofile(None)  # It runs at its full speed.
+            self._frame, self._stamp = frame, self._stamp_now()
+
+    def _end(self) -> None:
         frame, self._frame = self._frame, None
-        return frame if self._stamp == self._stamp_now() else None
+        if frame and self._stamp == self._stamp_now():
+            self._ended(frame)
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module == "__main__" or scopes.is_users_module(module)
+
+
+def _others_follow(frame: FrameType) -> bool:
+    """Whether traitlets or ipywidgets has yet to reach the end of a list of callbacks."""
+    while (caller := frame.f_back) and caller.f_code.co_name != "handle_msg":
+        frame = caller
+        listed: Any = ()
+        if frame.f_code.co_name == "_notify_observers":
+            listed = frame.f_locals.get("callables", ())
+        elif type(owner := frame.f_locals.get("self")).__name__ == "CallbackDispatcher":
+            listed = owner.callbacks  # type: ignore[union-attr]
+        if len(listed) > 1 and not any(listed[-1] is value for value in frame.f_locals.values()):
+            return True
+    return False

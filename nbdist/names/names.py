@@ -14,12 +14,13 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, NamedTuple
 
 from nbdist.names import behind, surroundings
 from nbdist.names.accounts import Account
 from nbdist.names.arguments import TrainedCopies
-from nbdist.names.callbacks import Callback
+from nbdist.names.callbacks import Callbacks
 from nbdist.names.effects import Effects
 from nbdist.names.fetching import Arrival
 from nbdist.names.ledger import Ledger, Plan
@@ -83,7 +84,7 @@ class Names:
         self._assigned: defaultdict[int, set[str]] = defaultdict(set)
         self._effects = Effects(self._ledger.observer, self._ledger.modules, self._on_read)
         self._trail = Trail(self._effects, self.namespace)
-        self._callback = Callback(lambda: self._ledger.clock)
+        self._callbacks = Callbacks(lambda: self._ledger.clock, self._after_callback)
         self._follows_cells = False
         self._cell_runs_here = True
         self._between_cells = True  # The user's code may have run, in a thread or a task.
@@ -245,17 +246,17 @@ class Names:
             change = self._shell.events.register if on else self._shell.events.unregister
             change("pre_run_cell", self._before_cell)
             change("post_run_cell", self._after_cell)
-            change("pre_execute", self._callback.expect)
-            change("post_execute", self._after_callback)
-            self._callback.take()  # A button may be what ends the pool.
+            change("pre_execute", self._callbacks.expect)
+            change("post_execute", self._callbacks.finish)
+            self._callbacks.finish()  # A button may be what ends the pool.
 
     def cell_goes_to_pool(self) -> None:
         """The running cell is all for the ranks."""
         self._cell_runs_here = False
 
-    def _after_callback(self) -> None:
-        if frame := self._callback.take():
-            with self._lock:
+    def _after_callback(self, frame: FrameType) -> None:
+        with self._lock:
+            if self._follows_cells:
                 self._catch_up()
                 self._trail.function_ended(frame)
                 self._tell_behind()
@@ -265,7 +266,7 @@ class Names:
             print(f"nbdist: {note}", file=sys.stderr)
 
     def _before_cell(self, info: Any) -> None:
-        self._after_callback()  # One that raised has had no `post_execute`.
+        self._callbacks.finish()  # One that raised has had no `post_execute`.
         with self._lock:
             self._trail.finish()  # A widget's callback may have called the pool.
             self._behind = {}

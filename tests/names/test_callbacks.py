@@ -31,10 +31,21 @@ def add(_):
 """
 
 
-def click(kernel, callback):
-    kernel.run(f"button = ipywidgets.Button()\nbutton.on_click({callback})")
-    data = {"method": "custom", "content": {"event": "click"}}
-    content = {"comm_id": kernel.eval("button.model_id"), "data": data}
+def click(kernel, *callbacks):
+    kernel.run(
+        "widget = ipywidgets.Button()" + "".join(f"\nwidget.on_click({c})" for c in callbacks)
+    )
+    return send(kernel, {"method": "custom", "content": {"event": "click"}})
+
+
+def choose(kernel, *callbacks):
+    observers = "".join(f"\nwidget.observe({c}, 'value')" for c in callbacks)
+    kernel.run(f"widget = ipywidgets.Dropdown(options='ab'){observers}")
+    return send(kernel, {"method": "update", "state": {"index": 1}})
+
+
+def send(kernel, data):
+    content = {"comm_id": kernel.eval("widget.model_id"), "data": data}
     message = kernel.client.session.msg("comm_msg", content)
     cell = kernel._cells[message["msg_id"]] = Cell(message["msg_id"])
     kernel.client.shell_channel.send(message)
@@ -60,6 +71,31 @@ def test_a_write_that_changes_nothing_in_the_notebook_arrives(kernel, callback, 
     click(kernel, callback)
     assert kernel.ranks("len(history), total") == [expected] * 2
     assert kernel.eval("sys.getprofile()") is None
+
+
+@pytest.mark.parametrize("act", [click, choose])
+@pytest.mark.parametrize(
+    ("callbacks", "expected"),
+    [
+        (["lambda _: None", "reset"], (0, 0)),
+        (["lambda _: pool.run(add)", "print", "reset"], (0, 0)),
+        (["reset", "lambda _: pool.run(add)"], (1, 1)),
+        (["lambda _: None", "fail_half_way"], (0, 2)),
+    ],
+)
+def test_each_of_an_events_callbacks_counts(kernel, act, callbacks, expected):
+    kernel.run(SETUP)
+    kernel.run("%%prun\nadd(0), add(0)")
+    act(kernel, *callbacks)
+    assert kernel.ranks("len(history), total") == [expected] * 2
+    assert kernel.eval("sys.getprofile()") is None
+
+
+@pytest.mark.parametrize("act", [click, choose])
+def test_an_only_callback_runs_with_no_profiler(kernel, act):
+    kernel.run(f"{SETUP}seen = []")
+    act(kernel, "lambda _: seen.append(sys.getprofile())")
+    assert kernel.eval("seen") == [None]
 
 
 def test_reading_what_the_ranks_have_trained_is_told(kernel):
