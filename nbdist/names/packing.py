@@ -18,6 +18,7 @@ from nbdist.wire.objects import Form
 from nbdist.wire.offers import Offer
 from nbdist.wire.parcel import Package
 from nbdist.wire.sharing import Change, Writer, body_of
+from nbdist.wire.twins import descendants
 
 _MAKE_IT_THERE = "Make it on the ranks instead, as in a %%prun cell."
 _WIDGET = "`{name}` is a widget, and cannot be sent. Set `x = {name}.value` in an ordinary cell"
@@ -59,7 +60,11 @@ class Packer:
                 continue
             stamp = max(binding.bound, binding.doubt, look.group.stamp)
             if forced or follows or stamp > account.seen.get(look.key, -1):
+                copied = _send_holders(look.group.nodes, account)
                 offer = self._offer(name, binding, look, rank, stamp, account)
+                offer = replace(
+                    offer, edited={n: t for n, t in offer.edited.items() if n not in copied}
+                )
                 offer = replace(offer, has_value=wanted, forced=forced, follows_forced=follows)
                 order.offers.append(self._push(order, offer, rank) if forced or follows else offer)
                 order.changed.update(_behind(look.group.nodes, account))
@@ -69,6 +74,7 @@ class Packer:
             if group.problem:
                 order.notes.append(self._stale_note(group.nodes, group.problem))
             elif group.stamp > account.seen.get(group.key, 0):
+                _send_holders(group.nodes, account)
                 behind = _behind(group.nodes, account)
                 order.changed.update(behind)
                 if edited := {number: node.version for number, node in behind.items()}:
@@ -230,6 +236,20 @@ class Packer:
 def _behind(nodes: list[Node], account: Account) -> dict[int, Node]:
     versions = account.versions
     return {n.number: n for n in nodes if n.version > versions.get(n.number, n.version)}
+
+
+def _send_holders(nodes: list[Node], account: Account) -> set[int]:
+    """An object's `__setstate__` may keep copies of its parts, which then have no twins.
+
+    An edit to such a part counts as one to the object. Returns the numbers of those parts.
+    """
+    versions, found = account.versions, set()
+    for node in (node for node in nodes if node.form is Form.OPAQUE and node.number in versions):
+        for part in descendants([node], lambda part: part.number not in versions)[1:]:
+            if part.version > max(part.born, versions[node.number]):
+                node.version = max(node.version, part.version)
+                found.add(part.number)
+    return found
 
 
 def _roots(first: Look, second: Look) -> set[int]:

@@ -152,6 +152,8 @@ class Outliner:
             # An opaque object's opaque parts are a library's internals, as in a DataFrame.
             if form is Form.OPAQUE and not _stands_alone(whole, part):
                 return None
+            if is_held and type(part) in (dict, list, set) and not self._is_numbered(part, form):
+                return None  # As the copy that a `__setstate__` has made on a rank.
             if form is Form.CODE or (is_held and form is not Form.VALUE):
                 return [repr(self.summary(part))]
             if form is not Form.VALUE:
@@ -159,6 +161,9 @@ class Outliner:
             return None
 
         return self._hash(Hasher(self._namespace, stand_in), whole)
+
+    def _is_numbered(self, value: Any, form: Form) -> bool:
+        return id(value) in self._known or self._entry_of(value, form) is not None
 
     def _hash(self, hasher: Hasher, value: Any) -> bytes:
         digest = hasher.digest(value)

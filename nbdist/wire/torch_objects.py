@@ -59,6 +59,13 @@ def _fill_optimizer(optimizer: Any, contents: tuple[dict[str, Any], bool]) -> No
         optimizer.step = _ScheduledStep(optimizer)
 
 
+def connect_scheduler(scheduler: Any) -> None:
+    """It may have come for an optimizer that was here before."""
+    optimizer = vars(scheduler).get("optimizer")
+    if kinds.is_optimizer(optimizer) and "step" not in vars(optimizer):
+        vars(optimizer)["step"] = _ScheduledStep(optimizer)
+
+
 class _ScheduledStep:
     """Takes the place of a scheduler's wrapper of `step`, without which the scheduler warns."""
 

@@ -22,3 +22,12 @@ def test_setting_a_value_back_through_the_library_is_told(kernel, reset):
     kernel.run(reset)
     said = kernel.run("%%prun\nprint(conf.opt.lr == 1)").text
     assert "True" in said or "--push conf" in said
+
+
+def test_one_edit_after_another_arrives(kernel):
+    kernel.run("from omegaconf import OmegaConf")
+    kernel.run("edited = OmegaConf.create({'lr': 0, 'opt': {'betas': [0]}})")
+    for n in range(1, 6):
+        kernel.run(f"edited.lr = edited.opt.betas[0] = {n}; OmegaConf.update(edited, 'wd', {n})")
+        check = f"assert edited.lr == edited.opt.betas[0] == edited.wd == {n}"
+        assert not kernel.run(f"%%prun {'--push edited' * (n == 3)}\n{check}").text.strip()

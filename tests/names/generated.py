@@ -85,6 +85,18 @@ KINDS = {
     "module's default": Kind("import V", "V.default()", ("V.OPTIONS['lr'] = N", "V.options().update(lr=N)"), "V.OPTIONS['lr'] = 0"),
     "module's function": Kind("import V", "V.rate()", ("V.LR = N", "V.configure(N)"), "V.LR = 0"),
 }  # fmt: skip
+# Only for seeds from here on, so that those which tests name stay the same notebooks.
+LATER_SEEDS = 200_000
+LATER_KINDS = {
+    "node with a parent": _keyed(
+        "V = {}; V['k'] = V_cls(V)", "V['k'].lr", ("V['k']", "V.lr"),
+        "class V_cls:\n    def __init__(self, parent): self.parent, self.lr = parent, 0\n    def __getstate__(self): return dict(vars(self))",
+    ),
+    "copied state": _keyed(
+        "V = V_cls(); V.table = {'lr': 0}", "V.table['lr']",
+        before="class V_cls:\n    def __setstate__(self, state): self.table = dict(state['table'])",
+    ),
+}  # fmt: skip
 BASE = "import types\nCFG = types.SimpleNamespace(lr=0)"
 MODULE = """
 import V_base as base
@@ -140,8 +152,9 @@ class Notebook:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.name = f"v{seed}x"
-        self.kind_name = self.random.choice(sorted(KINDS))
-        self.kind = KINDS[self.kind_name]
+        kinds = KINDS | LATER_KINDS if seed >= LATER_SEEDS else KINDS
+        self.kind_name = self.random.choice(sorted(kinds))
+        self.kind = kinds[self.kind_name]
         self.numbers = iter(range(1, 100))
         self.ways = []  # Each is an expression that reads, and the ranks where it can.
         self.ranks_wrote = self.ranks_differ = False

@@ -23,6 +23,7 @@ _SAMPLED_ARRAYS = 32
 _CONTAINERS: tuple[type[Any], ...] = (dict, list, set, deque)
 _EMPTY = (digest_of({}), digest_of([]))
 _NONE: frozenset[int] = frozenset()
+UNPICKLABLE = b"unpicklable"
 SEARCH = 50_000  # How many objects to look through for a model.
 
 
@@ -105,7 +106,7 @@ class Copies:
         try:
             return outliner.outline(kinds.local_part(value) if form is Form.ARRAY else value, form)
         except Exception:  # The rank has put something in it that cannot be pickled.
-            return b"unpicklable"
+            return UNPICKLABLE
 
     def digest(self, value: Any, form: Form) -> bytes:
         outline = self.outline(value, form)
@@ -121,7 +122,8 @@ class Copies:
             return
         if twin.form is Form.OPAQUE and scopes.is_users_class(type(value)):
             # Its `__getstate__` may do anything, so it runs only once its surface has changed.
-            twin.digest = digest or self.digest(value, twin.form)
+            is_as_sent = digest and not self._own_containers(value)
+            twin.digest = digest if is_as_sent else self.digest(value, twin.form)
             twin.sample = self._surface(value)
             return
         self.rebase(twin, self.outline(value, twin.form))
@@ -139,9 +141,16 @@ class Copies:
         twin.digest = digest_of(outline)
         twin.base = by_key(outline, twin) if len(outline) <= _KEYS else None
 
+    def _own_containers(self, value: Any) -> list[Any]:
+        """Those among its attributes that have no twin, as when `__setstate__` made them."""
+        found = (x for x in objects.attributes(value).values() if type(x) in (dict, list, set))
+        return [item for item in found if id(item) not in self.table.by_id]
+
     def _surface(self, value: Any) -> list[bytes]:
         """Its attributes, and the items of a container that it extends. None of its code runs."""
         parts: list[Any] = [objects.attributes(value)]
+        if self.outliner.form(value) is Form.OPAQUE:
+            parts += self._own_containers(value)
         parts += [list(base.__iter__(value)) for base in _CONTAINERS if isinstance(value, base)]
         parts += [list(dict.values(value))] if isinstance(value, dict) else []
         return [self._ends(p) if len(p) > _KEYS else self.digest(p, Form.ITEMS) for p in parts]
@@ -170,6 +179,12 @@ class Copies:
 
     def is_work(self, twin: Twin) -> bool:
         return twin.worked or self.differs(twin)
+
+    def differs_only_in_mode(self, twin: Twin) -> bool:
+        if twin.worked or not (twin.base and kinds.is_module(twin.get())):
+            return False
+        now = by_key(self.outline(twin.get(), twin.form), twin) or {}
+        return digest_of({**now, "training": twin.base.get("training")}) == twin.digest
 
     def glance(self, groups: list[list[Twin]], spare_bytes: float, *, uncounted: bool) -> set[int]:
         """Those that have newly changed, as far as a few microseconds for each can tell.

@@ -24,6 +24,7 @@ from nbdist.wire.objects import GONE, Form
 from nbdist.wire.offers import Offer
 from nbdist.wire.parcel import Buffer
 from nbdist.wire.sharing import Change, New, Reader, Writer, body_of
+from nbdist.wire.torch_objects import connect_scheduler
 from nbdist.wire.twins import Entry, reach
 
 
@@ -165,6 +166,8 @@ class Delivery:
         restored = self._apply()
         for merge in self._merges:
             merging.adapt_again(merge)
+        for item in (item for item in self._new if kinds.is_scheduler(item.value)):
+            connect_scheduler(item.value)
         names.disputes.strays.update(strays)
         for twin in self._copies.of(n for offer in self._choice.pushed for n in offer.numbers):
             names.disputes.strays.pop(twin, None)
@@ -293,12 +296,15 @@ class Delivery:
     def _swap(self, old: Twin, change: Change) -> Twin:
         """For an object that cannot be changed in place."""
         was = old.get()
-        merging.relink(self._copies, old, change.body)
+        parents = merging.relink(self._copies, old, change.body)
         for offer in self._offers:
             if offer.root == change.number and self._names.value(offer.name) is was:
                 self._names.bind(offer, change.body)
         old.version = -1
-        return self._succeed(old, change.number, change.version, change.body, old.name)
+        new = self._succeed(old, change.number, change.version, change.body, old.name)
+        for parent in parents:
+            parent.children = tuple(new if twin is old else twin for twin in parent.children)
+        return new
 
     def _check_reach(self, offer: Offer) -> None:
         """A change to an object that the rank's value no longer holds has not arrived."""

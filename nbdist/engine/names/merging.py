@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbdist.engine.names.copies import Copies, Twin, by_key, inside_of
+from nbdist.engine.names.copies import UNPICKLABLE, Copies, Twin, by_key, inside_of
 from nbdist.engine.training.state import unwrap
 from nbdist.values import kinds
 from nbdist.wire import objects
@@ -198,7 +198,15 @@ def apply(copies: Copies, merge: Merge) -> bool:
         objects.overwrite(target, twin.form, body)
         if twin.form is not Form.OPAQUE:
             return True
-    found = fingerprint(target, main_namespace()) if twin.form is Form.OPAQUE else None
+    return twin.form is Form.OPAQUE and _are_alike(copies, target, body)
+
+
+def _are_alike(copies: Copies, target: Any, body: Any) -> bool:
+    """Outlines stop at a link back to the target, and fingerprints see through copied parts."""
+    first, second = (copies.outline(value, Form.OPAQUE) for value in (target, body))
+    if first == second != UNPICKLABLE:
+        return True
+    found = fingerprint(target, main_namespace())
     return found is not None and found == fingerprint(body, main_namespace())
 
 
@@ -210,19 +218,25 @@ def adapt_again(merge: Merge) -> None:
         hook(target, dict(vars(target)))
 
 
-def relink(copies: Copies, old: Twin, new: Any) -> None:
-    """Make the notebook's objects that held `old` hold `new`."""
+def relink(copies: Copies, old: Twin, new: Any) -> list[Twin]:
+    """Make the notebook's objects that held `old` hold `new`, and return them."""
     was = old.get()
-    for parent in list(copies.table.by_number.values()):
-        if old in parent.children and parent.form not in (Form.ARRAY, Form.OPAQUE):
-            holder, unchanged = parent.get(), not copies.differs(parent)
-            found = objects.contents(holder)
-            if type(found) is dict:
-                for key in [key for key, item in found.items() if item is was]:
-                    objects.put(holder, key, new)
-            else:
-                objects.overwrite(holder, parent.form, [new if i is was else i for i in found])
-            parent.is_changed |= not unchanged
+    parents = [
+        parent
+        for parent in dict.fromkeys(copies.table.by_number.values())
+        if old in parent.children and parent.form is not Form.ARRAY and parent.get() is not None
+    ]
+    for parent in parents:
+        holder, unchanged = parent.get(), not copies.differs(parent)
+        is_opaque = parent.form is Form.OPAQUE
+        found = objects.attributes(holder) if is_opaque else objects.contents(holder)
+        if type(found) is dict:
+            for key in [key for key, item in found.items() if item is was]:
+                objects.put(holder, key, new)
+        else:
+            objects.overwrite(holder, parent.form, [new if i is was else i for i in found])
+        parent.is_changed |= not unchanged
+    return parents
 
 
 def follow_mode(value: Any, merges: list[Merge]) -> None:
