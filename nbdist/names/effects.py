@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -28,6 +29,7 @@ from nbdist.names.resolving import (
     receiver_of,
 )
 from nbdist.names.steps import END, REPLACES_ALL, RESUMED, START, Program
+from nbdist.names.surroundings import FOLDER
 from nbdist.values import kinds
 from nbdist.wire import definitions, scopes, switches
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
@@ -68,6 +70,15 @@ def _is_function_of(owner: Any, *, is_bound: bool) -> bool:
     return isinstance(owner, ModuleType) or (isinstance(owner, type) and not is_bound)
 
 
+def _unbound(callee: Found, first: list[Found]) -> tuple[Found, list[Found]]:
+    """The plain function, and the arguments that come before the call's."""
+    if type(bound := callee.value) is functools.partial and not bound.keywords:
+        first, callee = list(map(Found, bound.args)), Found(bound.func)
+    if type(bound := callee.value) is MethodType:
+        first, callee = [Found(bound.__self__), *first], Found(bound.__func__)
+    return callee, first
+
+
 def _is_lenient(call: ast.Call) -> bool:
     """With `strict=False`, a load may take few weights or none."""
     strict = [*call.args[1:2], *(k.value for k in call.keywords if k.arg in ("strict", None))]
@@ -76,12 +87,20 @@ def _is_lenient(call: ast.Call) -> bool:
 
 class Effects:
     def __init__(
-        self, observer: Observer, modules: ModuleSettings, on_read: Callable[[str, bool], None]
+        self,
+        observer: Observer,
+        modules: ModuleSettings,
+        on_read: Callable[[str, bool], None],
+        set_on_ranks: Callable[[], set[str]],
     ) -> None:
-        """`on_read` gets a name, and whether it has since been assigned."""
+        """`on_read` gets a name, and whether it has since been assigned.
+
+        `set_on_ranks` gives the variables of modules that only the ranks have set.
+        """
         self.observer = observer
         self.modules = modules
         self.on_read = on_read
+        self.set_on_ranks = set_on_ranks
         self.seeds: dict[str, int] = {}  # By the function that the notebook seeded itself with.
         self.switches: set[str] = set()  # Those that it has set, if only to what they were.
         self.settings: dict[str, str] = {}  # Calls that set what ranks do not follow, by function.
@@ -196,6 +215,10 @@ class _Reading(Aliases):
             if owner.value is self._namespace and type(key) is str and not owner.inside:
                 self._assigned(self._prefix + key, sure)
                 continue
+            if owner.value is os.environ and type(key) is str and sure:
+                self._effects.switches.add(f"${key}")
+            for callback in users_code.observers(owner.value, key) if is_attribute else ():
+                self._call_back(callback, sure=False)  # It runs only if the value is new.
             if is_attribute and not owner.inside and users_code.is_patch(owner.value, key):
                 self._effects.notes.add(_PATCHED.format(name=f"{owner.value.__name__}.{key}"))
             if is_attribute and not owner.inside and (home := home_of(owner.value, key)):
@@ -234,9 +257,9 @@ class _Reading(Aliases):
     def _call(self, call: ast.Call, sure: bool) -> None:
         match call:
             case ast.Call(
-                ast.Attribute(_, "run_line_magic"), [ast.Constant("run"), ast.Constant(str(line))]
+                ast.Attribute(_, "run_line_magic"), [ast.Constant(magic), ast.Constant(str(line))]
             ):
-                return self._exec(steps.program_of_script(line), sure)
+                return self._magic(magic, line, sure)
             case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), method)):
                 return self._super(method, call, sure)
         owners = self._resolve(call.func.value) if isinstance(call.func, ast.Attribute) else []
@@ -255,10 +278,8 @@ class _Reading(Aliases):
                 attribute_of(owner, name) if owner else next(iter(self._resolve(call.func)), None)
             )
             first = list(filter(None, [owner and receiver_of(owner, name)]))
-            if callee and type(bound := callee.value) is functools.partial and not bound.keywords:
-                first, callee = list(map(Found, bound.args)), Found(bound.func)
-            if callee and type(bound := callee.value) is MethodType:
-                first, callee = [Found(bound.__self__), *first], Found(bound.__func__)
+            if callee:
+                callee, first = _unbound(callee, first)
             if owner and owner.as_dict:
                 self._method(owner, name, call, sure)
             elif callee and not callee.inside and (function := users_code.unwrapped(callee.value)):
@@ -273,6 +294,20 @@ class _Reading(Aliases):
         for keyword in call.keywords:
             if keyword.arg == "out":
                 self._write(self._resolve(keyword.value), ..., False, is_attribute=False)
+
+    def _magic(self, magic: object, line: str, sure: bool) -> None:
+        if magic == "run":
+            self._exec(steps.program_of_script(line), sure)
+        elif magic == "cd" and sure:
+            self._effects.switches.add(FOLDER)
+        elif magic in ("env", "set_env") and sure and (found := re.match(r"(\w+)[= ]", line)):
+            self._effects.switches.add(f"${found[1]}")
+
+    def _call_back(self, given: Any, sure: bool) -> None:
+        """A library calls it."""
+        callee, first = _unbound(Found(given), [])
+        if function := users_code.unwrapped(callee.value):
+            self._follow(function, first, _NO_ARGUMENTS, sure)
 
     def _super(self, method: str, call: ast.Call, sure: bool) -> None:
         own_class = self._exact(ast.Name("__class__"))
@@ -294,8 +329,9 @@ class _Reading(Aliases):
                 self._effects.settings[name] = ast.unparse(call.func)
         elif name in ("Thread", "Timer"):
             for given in map(self._exact, [*call.args, *(k.value for k in call.keywords)]):
-                if users_code.is_users(given):
-                    self._follow(given, [], _NO_ARGUMENTS, sure=False)
+                self._call_back(given, sure=False)
+        elif name == "chdir" and sure:
+            self._effects.switches.add(FOLDER)
         elif name == "exec" and call.args and type(source := self._atom(call.args[0])) is str:
             homes = [self._exact(home) for home in call.args[1:]]
             in_globals = homes or not self._program.locals
@@ -303,7 +339,10 @@ class _Reading(Aliases):
                 self._exec(steps.program_of_source(source), sure)
         elif name == "reload" and call.args:
             if isinstance(module := self._exact(call.args[0]), ModuleType):
-                self._effects.modules.was_reloaded(module.__name__)
+                modules = self._effects.modules
+                modules.was_reloaded(module.__name__)
+                for variable in modules.set_in(module.__name__, self._effects.set_on_ranks()):
+                    self._assigned(variable, sure)
         elif name in _FILLS_ARGUMENT and call.args:
             self._write(self._resolve(call.args[0]), ..., sure, is_attribute=False)
         elif name == "setattr" and call.args[1:]:
@@ -315,7 +354,7 @@ class _Reading(Aliases):
 
     def _method(self, owner: Found, name: str, call: ast.Call, sure: bool) -> None:
         keys: list[Any] = []
-        is_dict = isinstance(owner.value, dict) or owner.as_dict
+        is_dict = isinstance(owner.value, dict) or owner.as_dict or owner.value is os.environ
         if is_dict and name == "pop":
             keys = self._atoms(call.args[0]) if call.args else []
             sure = sure and not keys[1:]
@@ -327,6 +366,9 @@ class _Reading(Aliases):
             self._write([owner], "training", False, is_attribute=True)
         elif name in ("train", "eval") and kinds.is_module(owner.value):
             self._observer.set_mode(owner.value, sure)
+        elif name == "click" and kinds.is_a(owner.value, "ipywidgets", "Button"):
+            for callback in owner.value._click_handlers.callbacks:
+                self._call_back(callback, sure)
         elif name == "apply" and call.args and kinds.is_module(owner.value):
             if users_code.is_users(function := self._exact(call.args[0])):
                 self._follow(function, [owner._replace(inside=True)], _NO_ARGUMENTS, sure=False)

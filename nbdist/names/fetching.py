@@ -192,6 +192,8 @@ class Arrival:
             self._switched |= {node.number} if self._edited.pop(node, None) else set()
         for old, body in self._changes:
             objects.overwrite(old, self._form(old), body)
+            if kinds.is_tensor(old):
+                old.grad = None  # It was for the old values.
         for node in self._nodes(id(old) for old, _ in self._changes):
             node.digest = b""  # So that this does not count as the notebook's change.
         observer.epoch += 1

@@ -61,6 +61,11 @@ class ModuleSettings:
     def was_reloaded(self, module: str) -> None:
         self.reloaded |= {(module, scopes.modification_time(module))}
 
+    def set_in(self, module: str, others: set[str]) -> list[str]:
+        """Those of these and of the notebook's that the module's own source assigns."""
+        own = (name for name in self._set | others if name.partition(":")[0] == module)
+        return [name for name in own if as_imported.first(name) and not _is_per_process(name)]
+
     def is_set(self, name: str) -> bool:
         """As far as is known without looking."""
         return name in self._set

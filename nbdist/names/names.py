@@ -27,7 +27,7 @@ from nbdist.names.ledger import Ledger, Plan
 from nbdist.names.reads import Usage
 from nbdist.names.threads import users_code_may_run
 from nbdist.names.trail import Trail
-from nbdist.wire import codec, definitions, imports, residents, scopes
+from nbdist.wire import codec, definitions, imports, residents, scopes, switches
 from nbdist.wire import messages as m
 from nbdist.wire.collector import without_collections
 from nbdist.wire.fetching import Answer, Variable
@@ -44,6 +44,7 @@ _USES = (
     "%nbdist fetch {name} brings it here"
 )
 _OWN_SETTING = "the ranks do not follow the notebook's `{function}`. Call it in a %%prun cell too"
+_AUTOCAST = "the notebook's `torch.autocast` does not reach the ranks. Put it in the code they run"
 _SEEDED = (
     "seeding the notebook does not seed the ranks. Put `{line}` in a %%prun cell, or leave out "
     "`+ rank` for the same numbers on all"
@@ -77,12 +78,13 @@ class Names:
         hidden = getattr(self._shell, "user_ns_hidden", {})
         self._ledger = Ledger(self.namespace, hidden, world_size)
         self.first = first
-        self._surroundings = surroundings.Following(first)
-        self._local = local
+        self._surroundings = surroundings.Following(first, local=local)
         self._lock = threading.RLock()
         self._reports: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._assigned: defaultdict[int, set[str]] = defaultdict(set)
-        self._effects = Effects(self._ledger.observer, self._ledger.modules, self._on_read)
+        self._effects = Effects(
+            self._ledger.observer, self._ledger.modules, self._on_read, self._set_in_modules
+        )
         self._trail = Trail(self._effects, self.namespace)
         self._callbacks = Callbacks(lambda: self._ledger.clock, self._after_callback)
         self._follows_cells = False
@@ -136,6 +138,8 @@ class Names:
                 plan = ledger.plan(
                     ranks, usage, push=[*push, *scatter], given=given, is_look=is_look
                 )
+            if switches.is_autocasting() and "autocast" not in plan.link.words | usage.reads:
+                self._behind.setdefault("torch.autocast", _AUTOCAST)  # Once for each cell.
             plan.notes += self._take_behind() + self._seeding_note(plan, usage)
             plan.notes += self._settings_notes(plan, usage)
             plan.notes += residents.take_notes() + sorted(self._effects.notes)
@@ -165,10 +169,14 @@ class Names:
             why = behind.why_behind(self._ledger, name, set(self.jobs), was_rebound=was_rebound)
             if not (why or was_rebound):
                 why = self.trained_copies.take(self._ledger.observer.value(name))
-            if why:
+            way_out = why.rpartition(". ")[2]
+            if why and not any(note.endswith(way_out) for note in self._behind.values()):
                 self._behind[name] = (
                     f"this cell read the notebook's `{scopes.shown(name)}`, but {why}"
                 )
+
+    def _set_in_modules(self) -> set[str]:
+        return set().union(*(account.in_modules for account in self._ledger.accounts))
 
     def _take_behind(self) -> list[str]:
         notes = list(filter(None, self._behind.values()))
@@ -183,7 +191,7 @@ class Names:
         deliveries = {}
         for rank in ranks:
             epoch = self._ledger.observer.epoch
-            wanted = self._surroundings.wanted(epoch, self._local, usage.is_cell)
+            wanted = self._surroundings.wanted(epoch, usage.is_cell)
             changes = self._surroundings.send(rank, plan.stamp, wanted, only_path=is_look)
             if is_look:
                 job = min(set(self.jobs), default=0)

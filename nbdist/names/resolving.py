@@ -24,6 +24,7 @@ from nbdist.wire.objects import ATOMS, GONE, MODULE_TABLES
 
 LOOPED = 64
 _SAME_MEMORY = {"data", "detach", "numpy"}
+_SAME_MODEL = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "train", "eval"}
 _PARAMETERS = ("parameters", "named_parameters")
 _ITEMS = {"values", "items", "buffers", "modules", "children", *_PARAMETERS}
 _SAME_ITEMS = {"enumerate", "list", "tuple", "sorted", "reversed", "tqdm"}
@@ -91,6 +92,8 @@ class Resolver:
                 return [_item(one, each) for one in owners for each in keys]
             case ast.Call(ast.Attribute(owner, name)) if name in _SAME_MEMORY:
                 return self._resolve(owner)
+            case ast.Call(ast.Attribute(owner, name)) if name in _SAME_MODEL:
+                return [one for one in self._resolve(owner) if kinds.is_module(one.value)]
             case ast.Call(ast.Name("globals")):
                 return [Found(self._namespace)]
             case ast.Call(function, [], []):

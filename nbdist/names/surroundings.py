@@ -14,6 +14,8 @@ from nbdist.wire import switches
 from nbdist.wire.launch import is_launcher_variable
 from nbdist.wire.messages import Surroundings
 
+FOLDER = "working folder"
+
 
 class Setting(NamedTuple):
     cwd: str | None
@@ -36,19 +38,19 @@ def setting_now() -> Setting:
 class Following:
     """A queued call may yet be dropped, so a rank may have any setting that is on its way."""
 
-    def __init__(self, first: Setting) -> None:
-        self._first = first
+    def __init__(self, first: Setting, *, local: bool) -> None:
+        self._first, self._local = first, local
         self._grad_mode = first.switches[switches.GRAD_MODE]
         self._sent: defaultdict[int, dict[int, Setting]] = defaultdict(lambda: {0: first})
         # Nothing changes within an epoch, since no notebook code runs.
         self.wanted = functools.lru_cache(maxsize=1)(self._read)
 
-    def _read(self, epoch: int, local: bool, is_cell: bool) -> Setting:
+    def _read(self, epoch: int, is_cell: bool) -> Setting:
         """A function may be called inside `torch.no_grad()`, so only a cell takes the grad mode."""
         now = switches.read()
         self._grad_mode = now[switches.GRAD_MODE] if is_cell else self._grad_mode
         now[switches.GRAD_MODE] = self._grad_mode
-        return (setting_now() if local else self._first)._replace(switches=now)
+        return (setting_now() if self._local else self._first)._replace(switches=now)
 
     def send(self, rank: int, stamp: int, new: Setting, *, only_path: bool) -> Surroundings | None:
         sent = self._sent[rank]
@@ -60,10 +62,16 @@ class Following:
         return changes
 
     def renew(self, names: Collection[str]) -> None:
-        """Send these switches again, since a rank may have set its own."""
-        unknown = dict.fromkeys(names)
+        """Send these again, since a rank may have set its own. A variable is named with a $."""
         for sent in self._sent.values() if names else ():
-            sent.update({t: s._replace(switches=s.switches | unknown) for t, s in sent.items()})
+            sent.update({stamp: self._forget(old, names) for stamp, old in sent.items()})
+
+    def _forget(self, old: Setting, names: Collection[str]) -> Setting:
+        new = old._replace(switches=old.switches | dict.fromkeys(old.switches.keys() & names))
+        if not self._local:
+            return new
+        variables = {os.fsencode(name[1:]): b"\0" for name in names if name[0] == "$"}
+        return new._replace(cwd="" if FOLDER in names else old.cwd, env=old.env | variables)
 
     def held_back(self, rank: int, job: int, new: Setting, words: Collection[str]) -> list[str]:
         """Notes for a look at the job with this stamp. `words` are those in the look's code."""
@@ -71,7 +79,7 @@ class Following:
         its = max((stamp for stamp in sent if stamp <= job), default=min(sent))
         changes = _changes([sent[its]], new) or Surroundings()
         names = [*changes.switches, *(f"${name}" for name in changes.env if name in words)]
-        names += ["working folder"] * (changes.cwd is not None)
+        names += [FOLDER] * (changes.cwd is not None)
         return [f"the notebook's change of {name} applies when the job has ended" for name in names]
 
     def delivered(self, rank: int, stamp: int) -> None:

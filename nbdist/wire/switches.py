@@ -162,6 +162,12 @@ def read() -> dict[str, Any]:
     return values
 
 
+def is_autocasting() -> bool:
+    """It is for one thread, one kind of device and a block of code, so ranks cannot follow it."""
+    is_enabled = getattr(sys.modules.get("torch"), "is_autocast_enabled", None)
+    return is_enabled is not None and (is_enabled("cuda") or is_enabled("cpu"))
+
+
 def apply(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         _SWITCHES[name].write(sys.modules["torch"], value)

@@ -102,3 +102,23 @@ def test_reading_what_the_ranks_have_trained_is_told(kernel):
     kernel.run("import ipywidgets\nnet = torch.nn.Linear(1, 1)")
     kernel.run("%%prun\nnet.bias.data += 1")
     assert "%nbdist fetch net" in click(kernel, "lambda _: print(net.bias)").stderr
+
+
+def test_a_click_from_code_counts(kernel):
+    kernel.run(f"{SETUP}button = ipywidgets.Button()\nbutton.on_click(Panel().reset)")
+    for act in (
+        lambda: kernel.run("button.click()"),
+        lambda: click(kernel, "lambda _: button.click()"),
+    ):
+        kernel.run("%%prun\nadd(0)")
+        act()
+        assert kernel.ranks("history") == [[]] * 2
+
+
+def test_an_observer_that_code_may_have_set_off_is_told(kernel):
+    kernel.run(f"{SETUP}slider = ipywidgets.IntSlider()\nslider.observe(reset, 'value')")
+    kernel.run("%%prun\nadd(0)")
+    kernel.run("slider.description = 'steps'")
+    assert not kernel.run("%%prun\nhistory;").text.strip()
+    kernel.run("slider.value = 3")
+    assert "--push history" in kernel.run("%%prun\nhistory;").text

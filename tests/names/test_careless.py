@@ -351,3 +351,37 @@ def test_an_edit_that_reaches_only_the_fetched_rank_says_that(kernel):
     kernel.run("%%prun\nsplit['loss'] = rank")
     kernel.run("%nbdist fetch split\n%nbdist fetch split --ranks 0\nsplit['lr'] = 2")
     assert "reached only the ranks that it was fetched from" in kernel.run("%%prun\nsplit;").text
+
+
+def test_a_new_model_replaces_one_that_was_only_evaluated(kernel):
+    kernel.run("%%prun\nmodel = 0\ndel model")
+    for value in (1, 2):
+        kernel.run(f"model = Net(); model.up.bias.data.fill_({value});")
+        quietly(kernel, f"%%prun\nmodel.eval()\nassert model.up.bias[0] == {value}")
+
+
+def test_a_mode_that_ends_a_chain_of_calls_arrives(kernel):
+    kernel.run("chained = Net().eval()")
+    kernel.run("%%prun\nchained = DDP(chained).train()")
+    kernel.run("chained.to('cpu').float().eval();")
+    assert kernel.ranks("{layer.training for layer in chained.modules()}") == [{False}] * 2
+
+
+def test_a_fetch_drops_the_gradients_of_the_old_weights(kernel, trained):
+    kernel.run("model(torch.ones(3)).sum().backward()\n%nbdist fetch model")
+    assert kernel.eval("{p.grad for p in model.parameters()}") == {None}
+
+
+def test_a_scheduler_for_an_optimizer_that_the_ranks_have_does_not_warn(kernel):
+    kernel.run("late = Net()\nstepper = torch.optim.SGD(late.parameters(), lr=1)")
+    kernel.run("%%prun\nstepper.step()")
+    kernel.run("decay = torch.optim.lr_scheduler.ExponentialLR(stepper, 0.5)")
+    cell = kernel.run(
+        "%%prun\nstepper.step(); decay.step()\nassert stepper.param_groups[0]['lr'] == 0.5"
+    )
+    assert not cell.text.strip()
+
+
+def test_a_cell_is_told_each_way_out_once(kernel, trained):
+    said = kernel.run("for layer in model.modules(): print(layer)").stderr
+    assert said.count("%nbdist fetch model") == 1

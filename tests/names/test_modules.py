@@ -455,3 +455,15 @@ def test_reading_what_the_ranks_changed_through_a_default_is_told(kernel, first)
     kernel.run(write(kernel, f"import config as last\n{first}", config=CONFIG))
     kernel.run("%%prun\nlast.CFG['lr'] = 3")
     assert ".CFG`, but the ranks" in kernel.run("last.by_default(0)").stderr
+
+
+def test_reloading_an_unedited_module_resets_what_the_ranks_set(kernel):
+    cells = (
+        "import dial|%%prun\ndial.LR = dial.EXTRA = 5; dial.LOG.append(1)|importlib.reload(dial)|"
+    )
+    cells += "%%prun\nassert (dial.LR, dial.LOG, dial.EXTRA, dial.RANK) == (1, [], 5, rank)"
+    source = "import os\nLR, LOG = 1, []\nRANK = int(os.environ.get('RANK', 0))"
+    *before, last = write(kernel, cells, dial=source).split("|")
+    for cell in before:
+        quietly(kernel, cell)
+    assert ".LR" not in kernel.run(last).stderr

@@ -357,3 +357,56 @@ def test_a_kept_value_stays_kept_though_the_ranks_undo_their_change(kernel):
     assert "--push sgd" in kernel.run("%%prun\nbox = [sgd]\nsgd.param_groups[0]['lr'] = 0").stderr
     kernel.run("sgd.param_groups[0]['lr'] = 5")
     assert "--push sgd" in kernel.run("%%prun\nsgd, box[0].param_groups[0]['lr'];").stderr
+
+
+@pytest.mark.parametrize(
+    ("on_ranks", "here", "read", "expected"),
+    [
+        ("os.environ['MODE'] = 'b'", "os.environ['MODE'] = 'a'", "os.environ['MODE']", "a"),
+        ("os.environ['MODE'] = 'b'", "%env MODE=a", "os.environ['MODE']", "a"),
+        ("os.environ['MODE'] = 'b'", "os.environ.update(MODE='a')", "os.environ['MODE']", "a"),
+        ("os.environ['MODE'] = 'b'", "%env MODE\nos.environ['OTHER'] = ''", "os.environ['MODE']", "b"),
+        ("os.environ['DEBUG'] = '1'", "os.environ.pop('DEBUG', None)", "os.getenv('DEBUG')", None),
+        ("os.chdir('/')", "os.chdir(home)", "os.getcwd() == home", True),
+        ("os.chdir('/')", "%cd -q $home", "os.getcwd() == home", True),
+    ],
+)  # fmt: skip
+def test_setting_the_environment_back_arrives(kernel, on_ranks, here, read, expected):
+    kernel.run("import os\nhome = os.getcwd()\nos.environ['MODE'] = 'a'")
+    kernel.run(f"%%prun\n{on_ranks}")
+    kernel.run(here)
+    assert kernel.ranks(read) == [expected] * 2
+
+
+def test_autocast_around_a_call_is_told_once(kernel):
+    calls = "with torch.autocast('cpu'):\n    for _ in range(3): pool.run(work)"
+    assert kernel.run(f"def work(_): pass\n{calls}").text.count("`torch.autocast`") == 1
+    own = "def work(_):\n    with torch.autocast('cpu'): pass"
+    assert not kernel.run(f"{own}\n{calls}").text.strip()
+
+
+@pytest.mark.parametrize(
+    ("make", "place"),
+    [
+        ("import pandas\nowner = pandas.DataFrame({'a': [1]})", "owner.attrs['unit']"),
+        ("import array\nowner = {'a': array.array('i', [0])}", "owner['a'][0]"),
+        *(
+            (f"{kind.before}\n{kind.make}".replace("V", "owner"), kind.read.replace("V", "owner"))
+            for kind in generated.LATER_KINDS.values()
+        ),
+    ],
+)
+def test_edits_to_an_object_with_its_own_pickling_keep_arriving(kernel, make, place):
+    kernel.run(make)
+    for n in range(5):
+        kernel.run(f"{place} = {n}")
+        assert not kernel.run(f"%%prun\nassert {place} == {n}").text.strip()
+
+
+def test_the_ranks_edit_to_a_part_that_setstate_copied_is_not_lost(kernel):
+    kind = generated.LATER_KINDS["copied state"]
+    kernel.run(f"{kind.before}\n{kind.make}".replace("V", "copier"))
+    kernel.run("%%prun\ncopier.table['best'] = 1")
+    assert "%nbdist fetch copier" in kernel.run("print(copier.table)").stderr
+    kernel.run("copier.table['lr'] = 2")
+    assert "--push copier" in kernel.run("%%prun\nassert copier.table['best'] == 1").text

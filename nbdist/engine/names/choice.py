@@ -84,9 +84,12 @@ class Choice:
         earlier = self._names.disputes.names.get(offer.name)
         if earlier is Why.CHANGED and offer.key in self._names.seen:
             return earlier  # Its other values may have been made from the one that it kept.
-        if has_weights(reach([value], SEARCH).values()) and self._names.is_touched(offer.name):
-            return Why.ASSIGNED if origin.own else Why.CHANGED
-        return None
+        if not has_weights(reach([value], SEARCH).values()):
+            return None
+        if origin.own:
+            return Why.ASSIGNED
+        worked = filter(self._copies.is_work, self._copies.of(origin.numbers))
+        return None if all(map(self._copies.differs_only_in_mode, worked)) else Why.CHANGED
 
     def _finds_its_model(self, offer: Offer, taken: list[Offer]) -> bool:
         """An optimizer for parameters that the rank's model does not have would train in vain."""
