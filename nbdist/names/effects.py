@@ -330,7 +330,7 @@ class _Reading(Aliases):
         elif name in ("Thread", "Timer"):
             for given in map(self._exact, [*call.args, *(k.value for k in call.keywords)]):
                 self._call_back(given, sure=False)
-        elif name == "chdir" and sure:
+        elif name == "chdir" and sure and self._exact(call.func) is os.chdir:
             self._effects.switches.add(FOLDER)
         elif name == "exec" and call.args and type(source := self._atom(call.args[0])) is str:
             homes = [self._exact(home) for home in call.args[1:]]

@@ -17,7 +17,7 @@ from nbdist.wire.objects import Form
 from nbdist.wire.offers import Fetched, Path
 from nbdist.wire.sharing import Change, Reader, Writer, body_of
 from nbdist.wire.survey import fingerprint
-from nbdist.wire.twins import Entry
+from nbdist.wire.twins import NEAR, Entry, reach
 
 Parts = dict[Path, Part]
 _UNDONE = "the notebook had changed `{name}` since the ranks got it, and the fetch undid that"
@@ -60,7 +60,7 @@ class Arrival:
     def _graft(
         self, rank: int, values: codec.Namespace, parts: dict[str, Parts], agreed: list[str]
     ) -> None:
-        pairs = self._pair({name: parts[name] for name in agreed})
+        pairs = self._pair({name: _in_the_open(parts[name]) for name in agreed})
         found = {name: {path: part.value for path, part in parts[name].items()} for name in values}
         for name in values:
             left = self._left_over(parts[name], pairs)
@@ -256,6 +256,11 @@ class Arrival:
         return {path: (node.number, node.version) for path, node in nodes.items() if node}
 
 
+def _in_the_open(parts: Parts) -> Parts:
+    """The others come as new objects, since their holders are rebuilt before anything changes."""
+    return {path: part for path, part in parts.items() if fetching.ENCLOSED not in path}
+
+
 def _is_training_state(value: Any) -> bool:
     return kinds.is_module(value) or kinds.is_optimizer(value) or kinds.is_scheduler(value)
 
@@ -279,7 +284,14 @@ def _is_plain(*values: Any) -> bool:
 def _changes_in_place(value: Any) -> bool:
     """For one with its own way of pickling. A library's may have state that is out of reach."""
     is_container = isinstance(value, (dict, list, set))
-    return _is_training_state(value) or is_container or scopes.is_users_class(type(value))
+    is_users = scopes.is_users_class(type(value)) and not _may_be_tied(value)
+    return _is_training_state(value) or is_container or is_users
+
+
+def _may_be_tied(value: Any) -> bool:
+    """Whether unpickling runs its constructor, which may make a closure over the new object."""
+    runs_code = any("__reduce__" in vars(base) for base in type(value).__mro__[:-1])
+    return runs_code and id(value) in reach(objects.attributes(value).values(), NEAR)
 
 
 def _shapes(parts: dict[Path, Any]) -> dict[Path, Any]:

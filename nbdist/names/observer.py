@@ -351,7 +351,7 @@ class Observer:
     def set_mode(self, model: Any, surely: bool) -> None:
         """The notebook called its `train` or `eval`."""
         for node in descendants(filter(None, [self.table.by_id.get(id(model))])):
-            if kinds.is_module(node.get()) and node.form is Form.KEYED:
+            if kinds.is_module(node.get()):
                 self.wrote(node.get(), "training", surely, inside=False)
 
     def sweep(self) -> None:
@@ -378,6 +378,8 @@ def _is_keyed(node: Node) -> bool:
 def _has_key(node: Node, key: Any) -> bool:
     if node.form is Form.ARRAY:
         return key == objects.REQUIRES_GRAD and kinds.is_tensor(node.get())
+    if node.form is Form.OPAQUE:
+        return any(own == key for _, own in objects.settings_of(node.get()))
     return _is_keyed(node) and node.form is not Form.ITEMS and key in objects.contents(node.get())
 
 

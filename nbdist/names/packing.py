@@ -248,7 +248,8 @@ def _send_holders(nodes: list[Node], account: Account) -> set[int]:
         for part in descendants([node], lambda part: part.number not in versions)[1:]:
             if part.version > max(part.born, versions[node.number]):
                 node.version = max(node.version, part.version)
-                found.add(part.number)
+                node.written = {**(node.written or {}), ...: (node.version, False)}
+            found.add(part.number)
     return found
 
 

@@ -24,7 +24,8 @@ from nbdist.wire.objects import ATOMS, GONE, MODULE_TABLES
 
 LOOPED = 64
 _SAME_MEMORY = {"data", "detach", "numpy"}
-_SAME_MODEL = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "train", "eval"}
+_SAME_MODEL = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
+_SAME_MODEL |= {"train", "eval", "requires_grad_"}
 _PARAMETERS = ("parameters", "named_parameters")
 _ITEMS = {"values", "items", "buffers", "modules", "children", *_PARAMETERS}
 _SAME_ITEMS = {"enumerate", "list", "tuple", "sorted", "reversed", "tqdm"}

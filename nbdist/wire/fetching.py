@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field
 from types import FunctionType
@@ -13,8 +14,11 @@ from nbdist.wire import objects
 from nbdist.wire.frozen import frozen
 from nbdist.wire.objects import ATOMS, Form
 from nbdist.wire.offers import Path
+from nbdist.wire.outline import stands_alone
 
 _PARTS, _ITEMS = 50_000, 2000  # A longer list is data, whose items are not followed one by one.
+_STATE_DEPTH = 2
+ENCLOSED = "__getstate__"  # In the way to a part that its holder's `__setstate__` may look at.
 
 
 @frozen
@@ -113,20 +117,54 @@ def parts(
     form_of: Callable[[Any], Form],
     real: Callable[[Any], Any] = same,
     shown: Callable[[Any], Any] = same,
+    *,
+    enclosed: bool = False,
 ) -> dict[Path, Any]:
-    """The mutable objects in a value, each by the first way to it. Equal values have equal ways."""
+    """The mutable objects in a value, each by the first way to it. Equal values have equal ways.
+
+    With `enclosed`, also those to which only another object's own pickling leads.
+    """
     found: dict[Path, Any] = {}
     seen: set[int] = set()
-    queue: list[tuple[Path, Any]] = [((), value)]
-    for path, held in queue:
+    queue: deque[tuple[Path, Any]] = deque([((), value)])
+    later: deque[tuple[Path, Any]] = deque()
+    while queue or later:
+        path, held = (queue or later).popleft()
         if id(part := real(held)) in seen:
             continue
         seen.add(id(part))
         if (form := form_of(part)) is not Form.VALUE:
             found[path] = part
-        if len(queue) < _PARTS and path[-1:] != ("__class__",):
+        if len(seen) + len(queue) + len(later) >= _PARTS or path[-1:] == ("__class__",):
+            continue
+        if form is not Form.OPAQUE or kinds.is_module(part) or kinds.is_optimizer(part):
             inside = _inside(shown(part), form)
             queue += [((*path, key), item) for key, item in inside if type(item) not in ATOMS]
+        elif enclosed:
+            later += [
+                ((*path, ENCLOSED, key), item)
+                for key, item in _pickled_as_they_are(part)
+                if form_of(item) is not Form.OPAQUE or stands_alone(part, item)
+            ]
+    return found
+
+
+def _pickled_as_they_are(value: Any) -> list[tuple[Any, Any]]:
+    """Of its attributes, and its items if it extends a container."""
+    held = {key: item for key, item in objects.attributes(value).items() if type(item) not in ATOMS}
+    if not (held or isinstance(value, (dict, list))):
+        return []
+    reduction = objects.reduction_of(value)
+    level = list(reduction[1:3])
+    met: set[int] = set()
+    for _ in range(_STATE_DEPTH):
+        tables = (x.values() if type(x) is dict else x for x in level if type(x) in (dict, tuple))
+        level = [item for table in tables if len(table) <= _ITEMS for item in table]
+        met.update(map(id, level))
+    found: list[tuple[Any, Any]] = [pair for pair in held.items() if id(pair[1]) in met]
+    if isinstance(value, (dict, list)) and len(value) <= _ITEMS and any(reduction[3:5]):
+        items = dict.values(value) if isinstance(value, dict) else list.__iter__(value)
+        found += [(n, item) for n, item in enumerate(items) if type(item) not in ATOMS]
     return found
 
 
@@ -136,10 +174,8 @@ def _is_by_parameter(contents: Any) -> bool:
 
 
 def _inside(value: Any, form: Form) -> Iterable[tuple[Any, Any]]:
-    if form is Form.OPAQUE and (kinds.is_module(value) or kinds.is_optimizer(value)):
-        state = getattr(value, "__getstate__", lambda: vars(value))()
-        kept = state if type(state) is dict else {}
-        return [(key, item) for key, item in vars(value).items() if kept.get(key) is item]
+    if form is Form.OPAQUE:
+        return _pickled_as_they_are(value)
     if form is Form.VALUE and isinstance(value, tuple):
         return enumerate(value)
     if form not in (Form.ITEMS, Form.KEYED, Form.CODE) or type(value) is set:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import enum
 import functools
 import gc
@@ -13,7 +14,7 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from nbdist.values import kinds
-from nbdist.wire import definitions
+from nbdist.wire import definitions, torch_objects
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 GONE: Any = object()  # Stands for a key that is not there.
@@ -24,6 +25,7 @@ _DICTS = (dict, OrderedDict, defaultdict, Counter)
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _PROCESS_BOUND = ("_compiled_call_impl", "_opt_called")
 _WRAPPERS = (tuple, ModuleType, MethodType, property, staticmethod, classmethod, enum.Enum)
+_SETTINGS = 1024
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
@@ -133,6 +135,29 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
     ]
 
 
+Place = tuple[bool, Any]  # Whether it is an item and no attribute, and its key.
+
+
+def settings_of(value: Any) -> dict[Place, Any]:
+    """The numbers and strings directly in an opaque object. A large table is data, and left out."""
+    tables = {False: attributes(value)}
+    if isinstance(value, dict) and dict.__len__(value) <= _SETTINGS:
+        tables[True] = dict(dict.items(value))
+    pairs = (((is_item, key), item) for is_item in tables for key, item in tables[is_item].items())
+    return {place: item for place, item in pairs if {type(place[1]), type(item)} <= ATOMS}
+
+
+def put_setting(target: Any, place: Place, item: Any) -> None:
+    is_item, key = place
+    base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
+    if not is_item:
+        put(target, key, item)
+    elif item is GONE:
+        base.pop(target, key, None)
+    else:
+        base.__setitem__(target, key, item)
+
+
 def members(value: Any) -> set[int]:
     """The ids of what an object really holds, as against what it makes up when it is pickled."""
     own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
@@ -220,11 +245,22 @@ def _overwrite_opaque(target: Any, new: Any) -> None:
     if definitions.is_cached(target):
         target.cache_clear()
         return
+    make, _, state, *_, setter = reduction_of(new)
     if isinstance(target, (dict, list, set, deque)):
         _refill(target, dict.items(new) if isinstance(new, dict) else new)
+    sets_state = state is not None and setter is None and hasattr(type(target), "__setstate__")
     if not isinstance(target, functools.partial):
-        _put_all(target, attributes(target), attributes(new))
-    if hasattr(type(target), "__setstate__") and not kinds.is_module(target):
-        reduction = new.__reduce_ex__(4)
-        if len(reduction) > 2 and reduction[2] is not None:
-            target.__setstate__(reduction[2])
+        # What `__setstate__` made may be bound to `new`, as a metric's `update` is.
+        is_blank = make is copyreg.__newobj__  # type: ignore[attr-defined]
+        starts_empty = sets_state and is_blank and type(type(new).__new__) is not FunctionType
+        _put_all(target, attributes(target), {} if starts_empty else attributes(new))
+    if sets_state:
+        target.__setstate__(state)
+
+
+def reduction_of(value: Any) -> tuple[Any, ...]:
+    """All six items that pickle would get, with None for those that are left out."""
+    found: Any = ()
+    with contextlib.suppress(TypeError):  # Only our pickler knows how to send it.
+        found = torch_objects.reduce_torch_object(value) or value.__reduce_ex__(4)
+    return (*(() if isinstance(found, str) else found), *[None] * 6)[:6]

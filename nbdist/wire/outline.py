@@ -150,7 +150,7 @@ class Outliner:
             form = self.form(part)
             is_held = id(part) in members or id(part) in self._known
             # An opaque object's opaque parts are a library's internals, as in a DataFrame.
-            if form is Form.OPAQUE and not _stands_alone(whole, part):
+            if form is Form.OPAQUE and not stands_alone(whole, part):
                 return None
             if is_held and type(part) in (dict, list, set) and not self._is_numbered(part, form):
                 return None  # As the copy that a `__setstate__` has made on a rank.
@@ -172,7 +172,7 @@ class Outliner:
         return digest
 
 
-def _stands_alone(whole: Any, part: Any) -> bool:
+def stands_alone(whole: Any, part: Any) -> bool:
     library = str(type(whole).__module__).partition(".")[0]
     internal = library == str(type(part).__module__).partition(".")[0]
     return not internal or library not in ("pandas", "numpy", "scipy", "polars", "pyarrow")

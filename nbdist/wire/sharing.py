@@ -37,6 +37,11 @@ def body_of(value: Any, form: Form) -> Any:
     return value if whole else objects.contents(value).copy()
 
 
+def _build(make: Callable[..., Any], arguments: Any, state: Any, *rest: Any) -> Any:
+    rest[-1](value := make(*arguments), state)
+    return value
+
+
 class Writer(Encoder):
     def __init__(
         self, namespace: Namespace, known: Mapping[int, Entry], has: Callable[[int], bool]
@@ -46,6 +51,7 @@ class Writer(Encoder):
         self._known = known
         self._has = has
         self._whole: Any = None  # This one is written out once, though the receiver has it.
+        self._body: Any = None
         super().__init__(namespace)
 
     def write_values(self, values: Namespace) -> None:
@@ -54,16 +60,23 @@ class Writer(Encoder):
         self.dump(None)
 
     def write_change(self, change: Change) -> None:
-        self._whole = change.body
+        self._whole = self._body = change.body
         self.dump(tuple(change))
 
     def finish(self) -> list[memoryview]:
-        self._whole = None
+        self._whole = self._body = None
         self.dump(None)
         new = self.new.values()
         # Only the values need our pickler, which is asked about each object that it meets.
         self.dump((pickle.dumps([item[:-1] for item in new]), [item.value for item in new]))
         return self.buffers()
+
+    def reducer_override(self, value: Any) -> Any:
+        reduction = super().reducer_override(value)
+        is_body = value is self._body and self._whole is None
+        if is_body and type(reduction) is tuple and reduction[5:] and reduction[2] is not None:
+            return _build, reduction  # Pickle would give the state to the receiver's own object.
+        return reduction
 
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in ATOMS:

@@ -31,3 +31,14 @@ def test_one_edit_after_another_arrives(kernel):
         kernel.run(f"edited.lr = edited.opt.betas[0] = {n}; OmegaConf.update(edited, 'wd', {n})")
         check = f"assert edited.lr == edited.opt.betas[0] == edited.wd == {n}"
         assert not kernel.run(f"%%prun {'--push edited' * (n == 3)}\n{check}").text.strip()
+
+
+def test_both_sides_go_on_editing_after_a_fetch(kernel):
+    kernel.run("from omegaconf import OmegaConf\nshared = OmegaConf.create({'lr': 0, 'step': 0})")
+    for n in (1, 2, 3):
+        assert not kernel.run(f"%%prun\nshared.step = -{n}").text.strip()
+        kernel.run("%nbdist fetch shared")
+        assert not kernel.run(f"%%prun\nshared.step = {n}").text.strip()
+        assert "%nbdist fetch shared" in kernel.run("print(shared.step)").stderr
+        kernel.run(f"shared.lr = {n}")
+        assert not kernel.run(f"%%prun\nassert shared.lr == shared.step == {n}").text.strip()

@@ -353,17 +353,22 @@ def test_an_edit_that_reaches_only_the_fetched_rank_says_that(kernel):
     assert "reached only the ranks that it was fetched from" in kernel.run("%%prun\nsplit;").text
 
 
-def test_a_new_model_replaces_one_that_was_only_evaluated(kernel):
+@pytest.mark.parametrize(
+    ("layer", "line"), [("GRU", "model.eval()"), ("Linear", "model = model.to(device).eval()")]
+)
+def test_a_new_model_replaces_one_that_was_only_evaluated(kernel, layer, line):
     kernel.run("%%prun\nmodel = 0\ndel model")
     for value in (1, 2):
-        kernel.run(f"model = Net(); model.up.bias.data.fill_({value});")
-        quietly(kernel, f"%%prun\nmodel.eval()\nassert model.up.bias[0] == {value}")
+        kernel.run(
+            f"model = Net(); model.more = nn.{layer}(1, 1); model.up.bias.data.fill_({value});"
+        )
+        quietly(kernel, f"%%prun\n{line}\nassert model.up.bias[0] == {value}")
 
 
 def test_a_mode_that_ends_a_chain_of_calls_arrives(kernel):
     kernel.run("chained = Net().eval()")
     kernel.run("%%prun\nchained = DDP(chained).train()")
-    kernel.run("chained.to('cpu').float().eval();")
+    kernel.run("chained.to('cpu').requires_grad_(True).eval();")
     assert kernel.ranks("{layer.training for layer in chained.modules()}") == [{False}] * 2
 
 
@@ -385,3 +390,70 @@ def test_a_scheduler_for_an_optimizer_that_the_ranks_have_does_not_warn(kernel):
 def test_a_cell_is_told_each_way_out_once(kernel, trained):
     said = kernel.run("for layer in model.modules(): print(layer)").stderr
     assert said.count("%nbdist fetch model") == 1
+
+
+OWN_PICKLING = {
+    "passes its parts": "def __getstate__(self): return dict(vars(self))",
+    "copies its parts": "def __setstate__(self, state): vars(self).update(copy.deepcopy(state))",
+}
+
+
+@pytest.mark.parametrize("maker", ["", "%%prun\n"])
+@pytest.mark.parametrize("method", OWN_PICKLING.values(), ids=OWN_PICKLING)
+def test_work_inside_a_fetched_object_with_its_own_pickling_is_seen(kernel, method, maker):
+    kernel.run(f"class Run:\n    {method}")
+    kernel.run("%%prun\nrun = 0\ndel run")
+    kernel.run(f"{maker}run = Run(); run.log = {{'step': 0, 'lr': 0}}")
+    kernel.run("%%prun\nrun.log['step'] = 1")
+    kernel.run("%nbdist fetch run")
+    quietly(kernel, "%%prun\nrun;")
+    quietly(kernel, "assert run.log['step'] == 1\nrun.log['lr'] = 1")
+    quietly(kernel, "%%prun\nassert run.log == {'step': 1, 'lr': 1}")
+    kernel.run("%nbdist fetch run")
+    kernel.run("%%prun\nrun.log['step'] = 2")
+    assert "%nbdist fetch run" in kernel.run("print(run.log)").stderr
+    kernel.run("run.log['lr'] = 2")
+    cell = kernel.run("%%prun\nassert run.log['step'] == 2\nprint(run.log['lr'] == 2)")
+    assert "True" in cell.stdout or "--push run" in cell.text
+
+
+@pytest.mark.parametrize(
+    "ties",
+    [
+        "def __getstate__(self): return {'k': self.k}\n"
+        "    def __setstate__(self, state): self.__init__(state['k'])",
+        "def __reduce__(self): return Tied, (self.k,)",
+    ],
+)
+def test_a_closure_that_unpickling_makes_stays_with_its_object(kernel, ties):
+    init = "def __init__(self, k): self.k, self.get = k, lambda: self.k"
+    kernel.run(f"class Tied:\n    {init}\n    {ties}\ntied = Tied(0)")
+    for k in (1, 2, 3):
+        kernel.run(f"tied.k = {k}")
+        quietly(kernel, f"%%prun\nassert tied.get() == {k}")
+    quietly(kernel, "%%prun\ntied.k = 4\nassert tied.get() == 4")
+    quietly(kernel, "%nbdist fetch tied\ntied.k += 1\nassert tied.get() == 5")
+
+
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
+@pytest.mark.parametrize("maker", ["", "%%prun\n"])
+def test_a_parametrized_model_comes_home(kernel, norm, maker):
+    kernel.run("%%prun\nnormed = 0\ndel normed")
+    kernel.run(f"{maker}normed = Net(); nn.utils.parametrizations.{norm}(normed.up);")
+    kernel.run("%%prun\nnormed = DDP(normed)\ntrain(normed, *trainers(normed))")
+    quietly(kernel, "%nbdist fetch normed\nnormed.eval();")
+    result = "normed(torch.ones(3)).tolist()"
+    assert kernel.ranks(result) == [kernel.eval(result)] * 2
+
+
+def test_an_optimizer_with_its_own_setstate_takes_an_edit(kernel):
+    kernel.run("""
+class Own(torch.optim.SGD):
+    def __setstate__(self, state): super().__setstate__(state)
+own = Own(Net().parameters(), lr=1)""")
+    for n in (1, 2, 3):
+        kernel.run(f"own.clip = {n}")
+        quietly(kernel, f"%%prun\nown.step()\nassert own.clip == {n}")
+    kernel.run("%%prun\nown.steps = 7")
+    kernel.run("own.clip = 4")
+    quietly(kernel, "%%prun\nassert (own.steps, own.clip) == (7, 4)")

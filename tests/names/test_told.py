@@ -410,3 +410,26 @@ def test_the_ranks_edit_to_a_part_that_setstate_copied_is_not_lost(kernel):
     assert "%nbdist fetch copier" in kernel.run("print(copier.table)").stderr
     kernel.run("copier.table['lr'] = 2")
     assert "--push copier" in kernel.run("%%prun\nassert copier.table['best'] == 1").text
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second"),
+    [
+        ("class Both(dict): pass", "both['a']", "both['b']"),
+        ("class Both(dict):\n    __setattr__ = dict.__setitem__\n"
+         "    def __getattr__(self, k): return self[k] if k in self else object.__getattribute__(self, k)",
+         "both.a", "both.b"),
+        ("class Both:\n    def __getstate__(self): return dict(vars(self))", "both.a", "both.b"),
+        ("Both = lambda: torch.nn.GRU(1, 1)", "both.dropout", "both.training"),
+    ],
+)  # fmt: skip
+def test_each_side_sets_its_own_key_of_an_object_with_its_own_pickling(kernel, kind, first, second):
+    kernel.run(f"{kind}\nboth = Both()\n{first} = {second} = 0")
+    kernel.run("%%prun --push both\npass")
+    for n in (1, 2, 2, 0):
+        kernel.run(f"%%prun\n{first}, {second} = {n + 10}, 9")
+        kernel.run(f"{second} = {n}")
+        check = f"%%prun\nassert ({first}, {second}) == ({n + 10}, {n})"
+        assert not kernel.run(check).text.strip()
+    kernel.run(f"{second} = [1]")
+    assert "--push both" in kernel.run(f"%%prun\nassert {first} == 10").text

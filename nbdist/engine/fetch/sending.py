@@ -49,7 +49,7 @@ class Sending:
                 gathering.run(gathering in kept)
         form, plain = self._names.copies.outliner.form, self._plain
         parts = {
-            name: fetching.parts(value, form, plain.real, plain.shown)
+            name: fetching.parts(value, form, plain.real, plain.shown, enclosed=True)
             for name, value in self._values.items()
             if me in ranks
         }
@@ -155,7 +155,9 @@ class Sending:
         """The contents that the notebook gets, or None if it gets the object as it is."""
         shown = self._plain.shown(part)
         if form not in (Form.KEYED, Form.ITEMS):
-            return None if shown is part else {}
+            held = objects.attributes(part).values() if form is Form.OPAQUE else ()
+            is_plain = shown is part and all(self._plain.real(item) is item for item in held)
+            return None if is_plain else {}
         contents = objects.contents(shown)
         items = list(contents.values() if type(contents) is dict else contents)
         real = [item if type(item) in objects.ATOMS else self._plain.real(item) for item in items]

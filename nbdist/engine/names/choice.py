@@ -86,10 +86,12 @@ class Choice:
             return earlier  # Its other values may have been made from the one that it kept.
         if not has_weights(reach([value], SEARCH).values()):
             return None
-        if origin.own:
-            return Why.ASSIGNED
-        worked = filter(self._copies.is_work, self._copies.of(origin.numbers))
-        return None if all(map(self._copies.differs_only_in_mode, worked)) else Why.CHANGED
+        twins = self._copies.of(origin.numbers)
+        is_as_sent = not origin.own or any(twin.get() is value for twin in twins[:1])  # After `to`.
+        worked = filter(self._copies.is_work, twins)
+        if is_as_sent and all(map(self._copies.differs_only_in_mode, worked)):
+            return None
+        return Why.ASSIGNED if origin.own else Why.CHANGED
 
     def _finds_its_model(self, offer: Offer, taken: list[Offer]) -> bool:
         """An optimizer for parameters that the rank's model does not have would train in vain."""

@@ -38,6 +38,7 @@ class Twin(Entry):
         "name",
         "pages",
         "sample",
+        "settings",
         "unsampled",
         "was",
         "worked",
@@ -47,6 +48,7 @@ class Twin(Entry):
         super().__init__(number, form, version)
         self.name = name  # What to call it, or what it is in.
         self.base: dict[Any, Any] | None = None  # Its outline as the notebook has it, if keyed.
+        self.settings: dict[objects.Place, Any] = {}  # The same for an opaque one.
         self.count: Any = None  # A tensor's own count of its changes, or a frame's hash.
         self.sample: Any = None  # Of an object that is too large to hash after every call.
         self.unsampled = 0  # Its bytes in large arrays in the host's memory.
@@ -120,6 +122,7 @@ class Copies:
             twin.count, twin.sample = samples.count(value), samples.sample(value)
             twin.unsampled = samples.unsampled_bytes(value)
             return
+        twin.settings = objects.settings_of(value) if twin.form is Form.OPAQUE else {}
         if twin.form is Form.OPAQUE and scopes.is_users_class(type(value)):
             # Its `__getstate__` may do anything, so it runs only once its surface has changed.
             is_as_sent = digest and not self._own_containers(value)
@@ -181,10 +184,14 @@ class Copies:
         return twin.worked or self.differs(twin)
 
     def differs_only_in_mode(self, twin: Twin) -> bool:
-        if twin.worked or not (twin.base and kinds.is_module(twin.get())):
+        if twin.worked or not kinds.is_module(layer := twin.get()):
             return False
-        now = by_key(self.outline(twin.get(), twin.form), twin) or {}
-        return digest_of({**now, "training": twin.base.get("training")}) == twin.digest
+        own = vars(layer)
+        own["training"] = not (mode := own["training"])  # A copy would have another outline.
+        try:
+            return not self.differs(twin)
+        finally:
+            own["training"] = mode
 
     def glance(self, groups: list[list[Twin]], spare_bytes: float, *, uncounted: bool) -> set[int]:
         """Those that have newly changed, as far as a few microseconds for each can tell.

@@ -27,6 +27,8 @@ from nbdist.wire.sharing import Change, New, Reader, Writer, body_of
 from nbdist.wire.torch_objects import connect_scheduler
 from nbdist.wire.twins import Entry, reach
 
+_BY_KEY = (Verdict.MERGE, Verdict.SET)
+
 
 class Delivery:
     """Making it runs users' code and may raise, but changes nothing. `commit` does that."""
@@ -288,7 +290,7 @@ class Delivery:
                 continue
             elif twin.is_disguised and merge.verdict is Verdict.MERGE:
                 disputes.twins.pop(twin, None)
-            elif merge.verdict is not Verdict.MERGE or not self._copies.differs(twin):
+            elif merge.verdict not in _BY_KEY or not self._copies.differs(twin):
                 disputes.twins.pop(twin, None)
                 restored.append(twin)
         return [twin for twin in restored if twin.get() is not None]

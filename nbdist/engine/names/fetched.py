@@ -9,8 +9,9 @@ from typing import Any
 from nbdist.engine.names.copies import Copies, Twin, by_key, inside_of
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Fetched, Path
+from nbdist.wire.twins import descendants
 
-_STATE = ("digest", "base", "count", "sample", "children", "worked", "is_changed")
+_STATE = ("digest", "base", "count", "sample", "settings", "children", "worked", "is_changed")
 
 
 class Links:
@@ -74,5 +75,29 @@ class Links:
                 twin.version, twin.was = version, ()
                 table.alias(twin, number)
                 found.append(twin)
+        self._fold_unlinked(found)
         self.token, self._links = "", {}
         return found
+
+    def _held_by(self, twin: Twin) -> Iterable[Twin]:
+        held = inside_of(twin.get(), twin.form)
+        return filter(None, map(self._copies.table.by_id.get, map(id, held)))
+
+    def _fold_unlinked(self, linked: list[Twin]) -> None:
+        """The notebook's `__setstate__` kept copies of some parts. They count with their holder."""
+        copies = self._copies
+        holders = {
+            twin: own
+            for twin in linked
+            if twin.form is Form.OPAQUE
+            if (own := descendants(filter(_is_unlinked, self._held_by(twin)), _is_unlinked))
+        }
+        same = [twin for twin, own in holders.items() if not any(map(copies.differs, [twin, *own]))]
+        for twin in set().union(*holders.values()):
+            copies.table.drop(twin)
+        for twin in same:
+            copies.settle(twin)
+
+
+def _is_unlinked(twin: Twin) -> bool:
+    return twin.number < 0 and not (twin.aliases or twin.was)

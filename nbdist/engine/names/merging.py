@@ -18,11 +18,13 @@ from nbdist.wire.objects import GONE, REQUIRES_GRAD, Form
 from nbdist.wire.outline import digest_of
 from nbdist.wire.sharing import Change
 from nbdist.wire.survey import fingerprint
+from nbdist.wire.twins import NEAR, reach
 
 
 class Verdict(enum.Enum):
     OVERWRITE = enum.auto()
     MERGE = enum.auto()  # Only some keys.
+    SET = enum.auto()  # The same for an opaque object.
     KEEP = enum.auto()
     AGREE = enum.auto()  # The notebook has loaded the weights that the rank trained.
     MARK = enum.auto()  # It has them too, and has frozen one or set an attribute on it.
@@ -80,6 +82,10 @@ def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> 
         return _keep_tensor(copies, twin, change)
     if written.get(...) or not (twin.is_disguised or copies.differs(twin)):
         return Merge(twin, change, Verdict.OVERWRITE)
+    if twin.form is Form.OPAQUE:
+        return _merge_settings(copies, twin, change) or Merge(
+            twin, change, Verdict.KEEP, clash=True
+        )
     base, ours = twin.base, by_key(copies.outline(target, twin.form), twin)
     theirs = by_key(_outline(copies, twin, change.body), twin)
     if base is None or ours is None or theirs is None or ... in written:
@@ -92,6 +98,25 @@ def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> 
         return Merge(twin, change, Verdict.KEEP, clash=True)
     clashing = (notebooks & _differing(base, ours)) - sure
     return Merge(twin, change, Verdict.MERGE, frozenset(notebooks - clashing), bool(clashing))
+
+
+def _merge_settings(copies: Copies, twin: Twin, change: Change) -> Merge | None:
+    """None unless the notebook has only assigned numbers and strings in an opaque object."""
+    body, written = change.body, _written(twin, change)
+    base, ours, theirs = twin.settings, objects.settings_of(twin.get()), objects.settings_of(body)
+    different = _differing(base, theirs)
+    places = different | {place for place in theirs if place[1] in written}
+    is_known = written.keys() <= {key for _, key in places} and places <= theirs.keys()
+    if not (places and is_known) or twin.is_disguised:
+        return None
+    if any(not written.get(key) for _, key in places & _differing(base, ours)):
+        return None
+    for place in different:
+        objects.put_setting(body, place, base.get(place, GONE))
+    is_all = copies.digest(body, twin.form) == twin.digest
+    for place in different:
+        objects.put_setting(body, place, theirs[place])
+    return Merge(twin, change, Verdict.SET, frozenset(places)) if is_all else None
 
 
 def _sent_again(twin: Twin, base: dict[Any, Any], body: Any, new: dict[int, int]) -> set[Any]:
@@ -184,6 +209,11 @@ def apply(copies: Copies, merge: Merge) -> bool:
     if merge.verdict is Verdict.MARK:
         vars(target.requires_grad_(body.requires_grad)).update(vars(body))
         return True
+    if merge.verdict is Verdict.SET:
+        twin.settings, twin.digest = objects.settings_of(body), copies.digest(body, twin.form)
+        for place in filter(merge.keys.__contains__, twin.settings):
+            objects.put_setting(target, place, twin.settings[place])
+        return True
     if merge.verdict is Verdict.MERGE:
         outline = _outline(copies, twin, body)
         base, theirs, body = dict(twin.base or {}), by_key(outline, twin) or {}, _items(body)
@@ -203,6 +233,8 @@ def apply(copies: Copies, merge: Merge) -> bool:
 
 def _are_alike(copies: Copies, target: Any, body: Any) -> bool:
     """Outlines stop at a link back to the target, and fingerprints see through copied parts."""
+    if id(body) in reach([target], NEAR):  # A singleton, or its constructor has tied a part to it.
+        return body is target
     first, second = (copies.outline(value, Form.OPAQUE) for value in (target, body))
     if first == second != UNPICKLABLE:
         return True
