@@ -5,17 +5,16 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
-import functools
 import inspect
 import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from types import CellType, FrameType, MethodType, ModuleType
+from types import CellType, FrameType, ModuleType
 from typing import Any
 
-from nbdist.names import paths, steps, users_code
+from nbdist.names import calls, paths, steps, users_code
 from nbdist.names.aliases import Aliases
 from nbdist.names.modules import ModuleSettings, is_setting
 from nbdist.names.observer import Observer
@@ -34,19 +33,6 @@ from nbdist.values import kinds
 from nbdist.wire import definitions, scopes, switches
 from nbdist.wire.objects import ATOMS, GONE, REQUIRES_GRAD
 
-# Methods that may leave an object as it was. Those such as `append` always show.
-_MAY_RESET = re.compile(
-    r"reset(?!_index)\w*|sort|seed|manual_seed|set_?state|set_epoch|discard|add|update|reverse"
-    r"|put|merge_with|__init__|__setitem__|load_state_dict|[a-z]\w*[^_]_"
-)
-# The same for a library's functions, and their first argument.
-_MAY_RESET_ARGUMENT = re.compile(
-    r"(reset|clear|update|put)\w*|setitem|copyto|fill_diagonal|[a-z]\w*[^_]_"
-)
-_FILLS_ARGUMENT = {"zeros_", "ones_", "constant_"}
-_SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_seed", "seed_everything"}
-_OWN_SETTINGS = {"set_default_device", "set_default_tensor_type", "set_option"}
-_HARMLESS_SETTINGS = re.compile(r"^cpu$|display|max_|width|precision|format|chained|plotting")
 _NO_ARGUMENTS = ast.Call(ast.Name("_"), [], [])
 _STEPS = 3000  # Of the functions that the code calls, this many are read.
 _DEPTH = 4
@@ -59,30 +45,6 @@ _GRADIENTS = "the ranks' gradients are their own, so put the notebook's `{call}`
 _NOT_SENT = (
     "the notebook changed {what}, but the ranks have their own. Change it in a %%prun cell too"
 )
-
-
-def _is_in_place(call: ast.Call) -> bool:
-    return any(k.arg == "inplace" and ast.unparse(k.value) != "False" for k in call.keywords)
-
-
-def _is_function_of(owner: Any, *, is_bound: bool) -> bool:
-    """A module's function may be some object's method, as `random.seed` is."""
-    return isinstance(owner, ModuleType) or (isinstance(owner, type) and not is_bound)
-
-
-def _unbound(callee: Found, first: list[Found]) -> tuple[Found, list[Found]]:
-    """The plain function, and the arguments that come before the call's."""
-    if type(bound := callee.value) is functools.partial and not bound.keywords:
-        first, callee = list(map(Found, bound.args)), Found(bound.func)
-    if type(bound := callee.value) is MethodType:
-        first, callee = [Found(bound.__self__), *first], Found(bound.__func__)
-    return callee, first
-
-
-def _is_lenient(call: ast.Call) -> bool:
-    """With `strict=False`, a load may take few weights or none."""
-    strict = [*call.args[1:2], *(k.value for k in call.keywords if k.arg in ("strict", None))]
-    return any(ast.unparse(value) != "True" for value in strict)
 
 
 class Effects:
@@ -268,7 +230,7 @@ class _Reading(Aliases):
             if definitions.is_cached(f := found.value) and scopes.is_users_module(f.__module__):
                 cleared = self._effects.modules.cleared
                 cleared[f"{f.__module__}:{f.__qualname__}"] = self._observer.stamp
-        is_partial = name == "load_state_dict" and _is_lenient(call)
+        is_partial = name == "load_state_dict" and calls.is_lenient(call)
         if name in REPLACES_ALL and sure and not is_partial:
             for found in owners:
                 self._observer.replaced(found.value)
@@ -279,7 +241,7 @@ class _Reading(Aliases):
             )
             first = list(filter(None, [owner and receiver_of(owner, name)]))
             if callee:
-                callee, first = _unbound(callee, first)
+                callee, first = calls.unbound(callee, first)
             if owner and owner.as_dict:
                 self._method(owner, name, call, sure)
             elif callee and not callee.inside and (function := users_code.unwrapped(callee.value)):
@@ -287,7 +249,7 @@ class _Reading(Aliases):
                 self._follow(function, first, call, runs)
             elif callee and not callee.inside and (function := users_code.called(callee.value)):
                 self._follow(function, [callee], call, sure)
-            elif owner is None or _is_function_of(owner.value, is_bound=bool(first)):
+            elif owner is None or calls.is_function_of(owner.value, is_bound=bool(first)):
                 self._function(name, call, sure and callee is not None)
             else:
                 self._method(owner, name, call, sure)
@@ -305,7 +267,7 @@ class _Reading(Aliases):
 
     def _call_back(self, given: Any, sure: bool) -> None:
         """A library calls it."""
-        callee, first = _unbound(Found(given), [])
+        callee, first = calls.unbound(Found(given), [])
         if function := users_code.unwrapped(callee.value):
             self._follow(function, first, _NO_ARGUMENTS, sure)
 
@@ -320,12 +282,12 @@ class _Reading(Aliases):
     def _function(self, name: str, call: ast.Call, sure: bool) -> None:
         for setter in [name, *(f"{name}({k.arg})" for k in call.keywords)] * sure:
             self._effects.switches.update(switches.set_by(setter))
-        if name in _SEEDS and sure:
+        if name in calls.SEEDS and sure:
             seed = self._atoms(call.args[0])[-1] if call.args else GONE
             if type(seed) is int and ".cuda." not in (function := ast.unparse(call.func)):
                 self._effects.seeds[function] = seed
-        elif name in _OWN_SETTINGS and call.args and sure:
-            if not _HARMLESS_SETTINGS.search(str(self._atom(call.args[0]))):
+        elif name in calls.OWN_SETTINGS and call.args and sure:
+            if not calls.HARMLESS_SETTINGS.search(str(self._atom(call.args[0]))):
                 self._effects.settings[name] = ast.unparse(call.func)
         elif name in ("Thread", "Timer"):
             for given in map(self._exact, [*call.args, *(k.value for k in call.keywords)]):
@@ -343,12 +305,12 @@ class _Reading(Aliases):
                 modules.was_reloaded(module.__name__)
                 for variable in modules.set_in(module.__name__, self._effects.set_on_ranks()):
                     self._assigned(variable, sure)
-        elif name in _FILLS_ARGUMENT and call.args:
+        elif name in calls.FILLS_ARGUMENT and call.args:
             self._write(self._resolve(call.args[0]), ..., sure, is_attribute=False)
         elif name == "setattr" and call.args[1:]:
             owners, keys = self._resolve(call.args[0]), self._atoms(call.args[1])
             self._write_keys(owners, keys, sure, is_attribute=True)
-        elif call.args and _MAY_RESET_ARGUMENT.fullmatch(name):
+        elif call.args and calls.MAY_RESET_ARGUMENT.fullmatch(name):
             for owner in self._resolve(call.args[0]):
                 self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
 
@@ -366,6 +328,10 @@ class _Reading(Aliases):
             self._write([owner], "training", False, is_attribute=True)
         elif name in ("train", "eval") and kinds.is_module(owner.value):
             self._observer.set_mode(owner.value, sure)
+        elif name == "set_params":  # scikit-learn's, where `ridge__alpha` is a part's.
+            for key in self._keywords(call):
+                *path, key = key.split("__") if key is not GONE else [GONE]
+                self._write_keys([owner._replace(inside=True) if path else owner], [key], sure)
         elif name == "click" and kinds.is_a(owner.value, "ipywidgets", "Button"):
             for callback in owner.value._click_handlers.callbacks:
                 self._call_back(callback, sure)
@@ -382,9 +348,9 @@ class _Reading(Aliases):
         elif name == "requires_grad_":
             tensors = [owner] if owner.inside else parameters_of(owner.value) or [owner]
             self._write(tensors, REQUIRES_GRAD, sure, is_attribute=True)
-        elif _is_in_place(call):
+        elif calls.is_in_place(call):
             keys = [GONE]
-        elif _MAY_RESET.fullmatch(name) or name in UNSEEN_SETTERS:
+        elif calls.MAY_RESET.fullmatch(name) or name in UNSEEN_SETTERS:
             self._write([owner._replace(inside=True)], ..., False, is_attribute=False)
         self._write_keys([owner], keys, sure)
 

@@ -433,3 +433,11 @@ def test_each_side_sets_its_own_key_of_an_object_with_its_own_pickling(kernel, k
         assert not kernel.run(check).text.strip()
     kernel.run(f"{second} = [1]")
     assert "--push both" in kernel.run(f"%%prun\nassert {first} == 10").text
+
+
+def test_an_estimators_parameters_arrive_and_leave_the_ranks_their_fit(kernel):
+    kernel.run("from sklearn.linear_model import Ridge\nridge = Ridge()")
+    for _ in range(2):
+        kernel.run("%%prun\nridge.fit([[0], [1]], [0, 1]); ridge.alpha = 9")
+        kernel.run("ridge.set_params(alpha=3);")
+        assert kernel.ranks("ridge.alpha, len(ridge.coef_)") == [(3, 1)] * 2
