@@ -38,6 +38,7 @@ class Arrival:
         self._values: dict[tuple[str, int], Any] = {}  # By name and sender.
         self._parts: dict[tuple[str, int], dict[Path, Any]] = {}
         self._changes: list[tuple[Any, Any]] = []  # One of the notebook's objects, and its body.
+        self._holders: list[Any] = []  # Rebuilt from parts that have yet to change.
         self._spared: set[int] = set()  # The ids of those that the ranks do not have as they are.
         self._edited: dict[Node, bytes] = {}  # With their digests before the fetch.
         self._left: dict[str, list[Node]] = {}  # By name. New objects take their place.
@@ -60,7 +61,7 @@ class Arrival:
     def _graft(
         self, rank: int, values: codec.Namespace, parts: dict[str, Parts], agreed: list[str]
     ) -> None:
-        pairs = self._pair({name: _in_the_open(parts[name]) for name in agreed})
+        pairs = self._pair({name: self._pairable(parts[name]) for name in agreed})
         found = {name: {path: part.value for path, part in parts[name].items()} for name in values}
         for name in values:
             left = self._left_over(parts[name], pairs)
@@ -68,8 +69,22 @@ class Arrival:
             self._displaced.setdefault(name, []).extend(self._undone(rank, left))
         if pairs:
             values, found = self._relink(rank, values, found, pairs)
+            paired = {id(old) for _, old in pairs}
+            for own in found.values():
+                self._holders += _holders([p for p in own if id(own[p]) in paired], own)
         for name, value in values.items():
             self._values[name, rank], self._parts[name, rank] = value, found[name]
+
+    def _pairable(self, parts: Parts) -> Parts:
+        """Of what only an object's own pickling leads to, just that which has a name too."""
+        enclosed = [path for path in parts if fetching.ENCLOSED in path]
+        names = set(map(id, list(self._namespace.values()))) if enclosed else ()
+        by_number, named = self._observer.table.by_number, set[Path]()
+        for path in enclosed:  # A holder comes before its parts.
+            nodes = filter(None, map(by_number.get, parts[path].numbers))
+            if any(node.id in names for node in nodes) or not named.isdisjoint(_ways_to(path)):
+                named.add(path)
+        return {p: part for p, part in parts.items() if p in named or fetching.ENCLOSED not in p}
 
     def _pair(self, parts: dict[str, Parts]) -> list[tuple[Part, Any]]:
         """First by what the ranks were sent, and then the rest of such a model by its shape."""
@@ -91,7 +106,9 @@ class Arrival:
             _, old = pairs.get(id(roots[name]), (None, None))
             if _is_training_state(old):
                 olds = fetching.parts(old, self._form)
-                news = {path: part.value for path, part in parts[name].items()}
+                news = {
+                    p: part.value for p, part in parts[name].items() if fetching.ENCLOSED not in p
+                }
                 if type(old) is type(roots[name]) and _shapes(olds) == _shapes(news):
                     named = self._settings(list(olds.values()))
                     for path in (path for path in olds if path in news):
@@ -190,10 +207,15 @@ class Arrival:
         newer = {n: self._fingerprint(n) for n in self._senders if self._is_assigned_since(n)}
         for node in self._nodes(id(old) for old, body in self._changes if _is_mode(old, body)):
             self._switched |= {node.number} if self._edited.pop(node, None) else set()
-        for old, body in self._changes:
+        opaque = [pair for pair in self._changes if self._form(pair[0]) is Form.OPAQUE]
+        plain = [pair for pair in self._changes if self._form(pair[0]) is not Form.OPAQUE]
+        for old, body in plain + opaque[::-1]:  # A `__setstate__` may look at its parts.
             objects.overwrite(old, self._form(old), body)
             if kinds.is_tensor(old):
                 old.grad = None  # It was for the old values.
+        changed = {id(old) for old, _ in opaque}
+        for holder in (holder for holder in self._holders if id(holder) not in changed):
+            objects.set_state_again(holder)
         for node in self._nodes(id(old) for old, _ in self._changes):
             node.digest = b""  # So that this does not count as the notebook's change.
         observer.epoch += 1
@@ -236,7 +258,8 @@ class Arrival:
         account, binding = self._ledger.accounts[rank], self._observer.current(name)
         is_newer = binding is None or binding.bound > account.settled.get(name, 0)
         look = look_for(binding, rank)
-        if look and look.root and name in account.assigned and not self._is_in(look.root, name):
+        is_apart = binding and name in account.assigned and account.assigned[name] > binding.fetched
+        if look and look.root and is_apart and not self._is_in(look.root, name):
             self._observer.refresh(look.group)
             if look.edited() > account.assigned[name]:
                 return True
@@ -256,9 +279,14 @@ class Arrival:
         return {path: (node.number, node.version) for path, node in nodes.items() if node}
 
 
-def _in_the_open(parts: Parts) -> Parts:
-    """The others come as new objects, since their holders are rebuilt before anything changes."""
-    return {path: part for path, part in parts.items() if fetching.ENCLOSED not in path}
+def _ways_to(path: Path) -> list[Path]:
+    return [path[:end] for end in range(len(path))]
+
+
+def _holders(paths: list[Path], parts: dict[Path, Any]) -> list[Any]:
+    """The opaque objects that enclose these parts, the innermost first."""
+    ways = {way for path in paths for way in _ways_to(path) if path[len(way)] == fetching.ENCLOSED}
+    return [parts[way] for way in sorted(ways, key=len, reverse=True)]
 
 
 def _is_training_state(value: Any) -> bool:

@@ -12,7 +12,7 @@ from nbdist.names.observer import EVERY_RANK, Binding, Look, Node, Observer
 from nbdist.names.scope import Scope, look_for
 from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
-from nbdist.wire import definitions, scopes
+from nbdist.wire import definitions, objects, scopes
 from nbdist.wire.codec import Namespace, explaining_failure
 from nbdist.wire.objects import Form
 from nbdist.wire.offers import Offer
@@ -239,18 +239,32 @@ def _behind(nodes: list[Node], account: Account) -> dict[int, Node]:
 
 
 def _send_holders(nodes: list[Node], account: Account) -> set[int]:
-    """An object's `__setstate__` may keep copies of its parts, which then have no twins.
+    """An object's `__setstate__` may keep copies of its parts, or make an index of them.
 
-    An edit to such a part counts as one to the object. Returns the numbers of those parts.
+    An edit to such a part counts as one to the object. Returns the parts that have no twins.
     """
-    versions, found = account.versions, set()
+    versions, found = account.versions, set[int]()
     for node in (node for node in nodes if node.form is Form.OPAQUE and node.number in versions):
-        for part in descendants([node], lambda part: part.number not in versions)[1:]:
+        lacking = descendants([node], lambda part: part.number not in versions)[1:]
+        found.update(part.number for part in lacking)
+        for part in [*lacking, *(node.children if _derives(node) else ())]:
             if part.version > max(part.born, versions[node.number]):
                 node.version = max(node.version, part.version)
                 node.written = {**(node.written or {}), ...: (node.version, False)}
-            found.add(part.number)
     return found
+
+
+def _derives(node: Node) -> bool:
+    """Whether it has a table that its `__setstate__` makes, and its pickle leaves out."""
+    kind = type(value := node.get())
+    if not (scopes.is_users_class(kind) and hasattr(kind, "__setstate__")) or kinds.is_module(
+        value
+    ):
+        return False
+    tables = (
+        item for item in objects.attributes(value).values() if isinstance(item, (dict, list, set))
+    )
+    return bool({id(table) for table in tables if table} - {child.id for child in node.children})
 
 
 def _roots(first: Look, second: Look) -> set[int]:

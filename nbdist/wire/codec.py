@@ -17,6 +17,7 @@ from nbdist.values import kinds
 from nbdist.values.per_rank import PerRank
 from nbdist.wire import definitions, residents
 from nbdist.wire.arrays import ArrayReducer
+from nbdist.wire.dicts import reduce_attribute_dict
 from nbdist.wire.parcel import Buffer, Package
 from nbdist.wire.torch_objects import reduce_torch_object
 
@@ -87,7 +88,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         special = (
             self._arrays(value) or reduce_torch_object(value) or definitions.reduce_decorated(value)
         )
-        return special or definitions.reduce_singleton(value) or super().reducer_override(value)
+        special = special or definitions.reduce_singleton(value) or reduce_attribute_dict(value)
+        return special or super().reducer_override(value)
 
     def goes_by_value(self, cls: type) -> bool:
         reduction = super().reducer_override(cls)

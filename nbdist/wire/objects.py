@@ -258,6 +258,12 @@ def _overwrite_opaque(target: Any, new: Any) -> None:
         target.__setstate__(state)
 
 
+def set_state_again(value: Any) -> None:
+    """For one whose parts have changed since it was unpickled."""
+    if hasattr(type(value), "__setstate__") and (state := reduction_of(value)[2]) is not None:
+        value.__setstate__(state)
+
+
 def reduction_of(value: Any) -> tuple[Any, ...]:
     """All six items that pickle would get, with None for those that are left out."""
     found: Any = ()

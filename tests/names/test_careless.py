@@ -457,3 +457,84 @@ own = Own(Net().parameters(), lr=1)""")
     kernel.run("%%prun\nown.steps = 7")
     kernel.run("own.clip = 4")
     quietly(kernel, "%%prun\nassert (own.steps, own.clip) == (7, 4)")
+
+
+VOCABULARY = """
+class Vocabulary:
+    def __init__(self, words):
+        self.words, self.n, self.cache = words, 0, {}
+        self.index = {word: i for i, word in enumerate(words)}
+    def add(self, word):
+        self.index[word] = len(self.words)
+        self.words.append(word)
+    def __getstate__(self): return self.words, self.n
+    def __setstate__(self, state): self.__init__(state[0]); self.n = state[1]
+words = ["a"]
+vocabulary = Vocabulary(words)
+"""
+
+
+def test_an_index_that_setstate_makes_follows_on_both_sides(kernel):
+    kernel.run(VOCABULARY)
+    kernel.run("%%prun --push vocabulary,words\npass")
+    kernel.run("vocabulary.add('b')")
+    quietly(kernel, "%%prun\nassert vocabulary.index == {'a': 0, 'b': 1}\nvocabulary.add('c')")
+    quietly(kernel, "%nbdist fetch vocabulary")
+    quietly(kernel, "assert vocabulary.words is words and vocabulary.index['c'] == 2")
+
+
+def test_an_assignment_leaves_the_ranks_what_pickling_leaves_out(kernel):
+    kernel.run(VOCABULARY)
+    kernel.run("%%prun --push vocabulary,words\nvocabulary.cache['a'] = 1")
+    for n, between in enumerate(["pass", "%nbdist fetch vocabulary"], 1):
+        kernel.run(f"{between}\nvocabulary.n = {n}")
+        quietly(kernel, f"%%prun\nassert (vocabulary.n, vocabulary.cache) == ({n}, {{'a': 1}})")
+
+
+def test_a_fetch_keeps_an_object_with_its_own_pickling_tied_to_its_named_parts(kernel):
+    kernel.run("""
+class Fitter:
+    def __getstate__(self): return dict(vars(self))
+inner, options, fitter = Net(), {'lr': 1}, Fitter()
+fitter.model, fitter.options = inner, options""")
+    kernel.run("%%prun\ntrain(fitter.model, *trainers(fitter.model))")
+    quietly(kernel, "%nbdist fetch fitter")
+    quietly(kernel, "assert fitter.model is inner and fitter.options is options")
+    assert kernel.ranks("total(fitter.model)") == [kernel.eval("total(inner)")] * 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def __init__(self, **items):\n        for key in items: setattr(self, key, items[key])\n"
+        "    def __setattr__(self, key, item):\n        item = list(item) if type(item) is list else item\n"
+        "        super().__setattr__(key, item); super().__setitem__(key, item)\n"
+        "    __setitem__ = __setattr__",
+        "def __init__(self, **items): super().__init__(items); self.__dict__ = self",
+    ],
+    ids=["copies lists", "is its own dict"],
+)  # fmt: skip
+def test_a_configs_keys_and_attributes_stay_one(kernel, body):
+    kernel.run(f"class Easy(dict):\n    {body}\neasy = Easy(lr=0, dims=[])")
+    for n in (1, 2):
+        kernel.run(f"easy.lr = {n}\neasy.dims.append({n})")
+        check = f"easy.lr == easy['lr'] == len(easy.dims) == len(easy['dims']) == {n}"
+        quietly(kernel, f"%%prun\nassert {check}")
+    quietly(kernel, "%%prun\neasy.best = 7\nassert easy['best'] == 7")
+    quietly(kernel, "%nbdist fetch easy\neasy.lr = 3\nassert (easy['lr'], easy.best) == (3, 7)")
+    quietly(kernel, "%%prun\nassert (easy['lr'], easy.best) == (3, 7)")
+
+
+def test_a_fetch_does_not_claim_to_undo_an_edit_that_arrived(kernel):
+    kernel.run("%%prun\nimport pandas\nscores = pandas.DataFrame({'a': [1]})")
+    kernel.run("%nbdist fetch scores\nscores['b'] = 1")
+    quietly(kernel, "%%prun\nscores['c'] = scores.b + 1")
+    quietly(kernel, "%nbdist fetch scores\nassert list(scores) == ['a', 'b', 'c']")
+
+
+def test_a_fetched_rnn_may_be_moved_and_its_optimizer_may_have_a_hook(kernel):
+    kernel.run("rnn = nn.LSTM(1, 1)\nhooked = torch.optim.SGD(rnn.parameters(), lr=1)")
+    kernel.run("%%prun\nhooked.register_step_post_hook(lambda *_: None)\n"
+               "rnn(torch.ones(2, 1))[0].sum().backward(); hooked.step()")  # fmt: skip
+    quietly(kernel, "%nbdist fetch rnn, hooked\nrnn.to('cpu').eval();")
+    quietly(kernel, "%%prun\nassert not rnn.training")

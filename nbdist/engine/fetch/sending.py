@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -133,6 +133,8 @@ class Sending:
             return [gathering.shape if gathering else self._digest(part)]
         if issubclass(type(part), type):  # One that a cell defined is another on each rank.
             return [part.__qualname__]
+        if type(part) is OrderedDict and part and all(map(_is_hook, part.items())):
+            return [*part.values()]  # Each rank numbers its hooks in its own way.
         weights = kinds.is_module(part) and self._weights(part, set())
         return [type(self._plain.shown(part)), weights] if weights else None
 
@@ -181,6 +183,10 @@ class Sending:
 
     def _encoder(self) -> codec.Encoder:
         return _PlainEncoder(self._namespace, self._plain)
+
+
+def _is_hook(item: tuple[Any, Any]) -> bool:
+    return type(item[0]) is int and callable(item[1])
 
 
 class _PlainEncoder(codec.Encoder):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,7 +16,7 @@ from nbdist.wire.codec import Namespace
 from nbdist.wire.objects import ATOMS, Form
 from nbdist.wire.offers import GLANCE_BYTES, GLANCE_OBJECTS
 from nbdist.wire.outline import Outliner, digest_of, inert_digest
-from nbdist.wire.twins import Entry, Table, reach
+from nbdist.wire.twins import NEAR, Entry, Table, reach
 
 _KEYS = 1024  # A larger dict or list is not compared key by key, and a glance sees only its ends.
 _SAMPLED_ARRAYS = 32
@@ -73,6 +73,7 @@ class Copies:
     def __init__(self, namespace: Namespace) -> None:
         self.table: Table[Twin] = Table()
         self.table.dropped = []
+        self._namespace = namespace
         self.outliner = Outliner(namespace, self.table.by_id, lambda value, form: None)
 
     def add(self, number: int, version: int, value: Any, name: str) -> Twin:
@@ -113,6 +114,16 @@ class Copies:
     def digest(self, value: Any, form: Form) -> bytes:
         outline = self.outline(value, form)
         return outline if form is Form.ARRAY else digest_of(outline)
+
+    def digest_among(self, value: Any, new: Mapping[int, int]) -> bytes:
+        """Of an opaque object, as it will be once the objects with these ids have these numbers."""
+        inside = reach([value], NEAR).keys() & new.keys()
+        coming: Any = {key: Entry(new[key], Form.VALUE, 0) for key in inside}
+        known: Any = ChainMap(self.table.by_id, coming)
+        outliner = Outliner(self._namespace, known, lambda value, form: None)
+        with contextlib.suppress(Exception):  # Its `__getstate__` may raise.
+            return digest_of(outliner.outline(value, Form.OPAQUE))
+        return UNPICKLABLE
 
     def settle(self, twin: Twin, digest: bytes = b"") -> None:
         """It is now as the notebook has it."""

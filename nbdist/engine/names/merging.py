@@ -73,6 +73,9 @@ def _written(twin: Twin, change: Change) -> dict[Any, bool]:
 
 def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> Merge:
     written = _written(twin, change)
+    may_set = twin.form is Form.OPAQUE and change.number not in twin.behind
+    if may_set and (merge := _set(copies, twin, change, new)):
+        return merge
     if not copies.is_work(twin):
         return Merge(twin, change, Verdict.OVERWRITE)
     target = twin.get()
@@ -82,10 +85,6 @@ def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> 
         return _keep_tensor(copies, twin, change)
     if written.get(...) or not (twin.is_disguised or copies.differs(twin)):
         return Merge(twin, change, Verdict.OVERWRITE)
-    if twin.form is Form.OPAQUE:
-        return _merge_settings(copies, twin, change) or Merge(
-            twin, change, Verdict.KEEP, clash=True
-        )
     base, ours = twin.base, by_key(copies.outline(target, twin.form), twin)
     theirs = by_key(_outline(copies, twin, change.body), twin)
     if base is None or ours is None or theirs is None or ... in written:
@@ -100,21 +99,19 @@ def _decide(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> 
     return Merge(twin, change, Verdict.MERGE, frozenset(notebooks - clashing), bool(clashing))
 
 
-def _merge_settings(copies: Copies, twin: Twin, change: Change) -> Merge | None:
+def _set(copies: Copies, twin: Twin, change: Change, new: dict[int, int]) -> Merge | None:
     """None unless the notebook has only assigned numbers and strings in an opaque object."""
     body, written = change.body, _written(twin, change)
     base, ours, theirs = twin.settings, objects.settings_of(twin.get()), objects.settings_of(body)
-    different = _differing(base, theirs)
-    places = different | {place for place in theirs if place[1] in written}
-    is_known = written.keys() <= {key for _, key in places} and places <= theirs.keys()
-    if not (places and is_known) or twin.is_disguised:
+    places = {place for place in theirs if place[1] in written}
+    if not places or written.keys() - {key for _, key in places} or twin.is_disguised:
         return None
-    if any(not written.get(key) for _, key in places & _differing(base, ours)):
+    if any(not written[key] for _, key in places & _differing(base, ours)):
         return None
-    for place in different:
+    for place in places:
         objects.put_setting(body, place, base.get(place, GONE))
-    is_all = copies.digest(body, twin.form) == twin.digest
-    for place in different:
+    is_all = copies.digest_among(body, new) == twin.digest
+    for place in places:
         objects.put_setting(body, place, theirs[place])
     return Merge(twin, change, Verdict.SET, frozenset(places)) if is_all else None
 
@@ -188,7 +185,11 @@ def _dropped(merge: Merge) -> list[Any]:
         now, new = _items(objects.contents(twin.get())), _items(body)
         return [now[key] for key in merge.keys & now.keys() if now[key] is not new.get(key)]
     staying = set(map(id, inside_of(body, twin.form)))
-    return [item for item in inside_of(twin.get(), twin.form) if id(item) not in staying]
+    gone = [item for item in inside_of(twin.get(), twin.form) if id(item) not in staying]
+    if twin.form is Form.OPAQUE and kinds.is_model(body):  # An RNN lists its weights once more.
+        own = set(map(id, body.parameters()))
+        return [item for item in gone if type(item) is not list or set(map(id, item)) - own]
+    return gone
 
 
 def apply(copies: Copies, merge: Merge) -> bool:
