@@ -276,6 +276,11 @@ class _Reading(Aliases):
         for receiver in self.receivers:
             if function := users_code.inherited(receiver.value, own_class, method):
                 self._follow(function, [receiver], call, sure)
+            elif (
+                method == "__setitem__"
+                and (key := self._atom(next(iter(call.args), None))) is not GONE
+            ):
+                self._observer.wrote(receiver.value, key, sure, inside=receiver.inside)
             else:
                 self._method(receiver, method, call, sure)
 

@@ -521,6 +521,8 @@ def test_a_configs_keys_and_attributes_stay_one(kernel, body):
         check = f"easy.lr == easy['lr'] == len(easy.dims) == len(easy['dims']) == {n}"
         quietly(kernel, f"%%prun\nassert {check}")
     quietly(kernel, "%%prun\neasy.best = 7\nassert easy['best'] == 7")
+    kernel.run("easy.lr = 5")
+    quietly(kernel, "%%prun\nassert (easy['lr'], easy.best) == (5, 7)")
     quietly(kernel, "%nbdist fetch easy\neasy.lr = 3\nassert (easy['lr'], easy.best) == (3, 7)")
     quietly(kernel, "%%prun\nassert (easy['lr'], easy.best) == (3, 7)")
 
