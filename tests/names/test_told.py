@@ -8,7 +8,8 @@ from tests.names import generated
 def test_generated_notebooks_read_as_one_kernel_would(kernel):
     tally = generated.Tally()
     generated.prepare(kernel)
-    for seed in (*range(25), 175, 310, 870, 1340, 1539, 1568, 1954, 10109, 100652, 101407, 101936):
+    hard = (175, 310, 870, 1340, 1539, 1568, 1954, 10109, 100652, 101407, 101936, 200542, 200723)
+    for seed in (*range(25), *hard):
         generated.compare(kernel, seed, tally)
     assert not tally.silently_wrong and not tally.needless_notes
     assert tally.noted.total() <= 11  # The later seeds were chosen for being hard.
