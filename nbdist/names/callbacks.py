@@ -1,4 +1,4 @@
-"""Finds the user's functions that a widget's message calls, which no cell's source leads to."""
+"""Finds the user's functions that a widget calls, which no cell's source leads to."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from nbdist.values import kinds
 from nbdist.wire import scopes
 
 
@@ -47,6 +48,19 @@ class Callbacks(threading.local):
         frame, self._frame = self._frame, None
         if frame and self._stamp == self._stamp_now():
             self._ended(frame)
+
+
+def observers(owner: Any, attribute: Any) -> list[Any]:
+    """What a widget calls when this attribute changes."""
+    if not kinds.is_a(owner, "traitlets", "HasTraits"):
+        return []
+    tables = vars(owner).get("_trait_notifiers", {}).items()
+    found = (table for name, table in tables if name == attribute or type(name) is not str)
+    return [callback for table in found for listed in table.values() for callback in listed]
+
+
+def click_handlers(button: Any) -> list[Any]:
+    return list(button._click_handlers.callbacks)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from types import CellType, FrameType, ModuleType
 from typing import Any
 
-from nbdist.names import calls, paths, steps, users_code
+from nbdist.names import callbacks, calls, paths, steps, users_code
 from nbdist.names.aliases import Aliases
 from nbdist.names.modules import ModuleSettings, is_setting
 from nbdist.names.observer import Observer
@@ -179,7 +179,7 @@ class _Reading(Aliases):
                 continue
             if owner.value is os.environ and type(key) is str and sure:
                 self._effects.switches.add(f"${key}")
-            for callback in users_code.observers(owner.value, key) if is_attribute else ():
+            for callback in callbacks.observers(owner.value, key) if is_attribute else ():
                 self._call_back(callback, sure=False)  # It runs only if the value is new.
             if is_attribute and not owner.inside and users_code.is_patch(owner.value, key):
                 self._effects.notes.add(_PATCHED.format(name=f"{owner.value.__name__}.{key}"))
@@ -338,7 +338,7 @@ class _Reading(Aliases):
                 *path, key = key.split("__") if key is not GONE else [GONE]
                 self._write_keys([owner._replace(inside=True) if path else owner], [key], sure)
         elif name == "click" and kinds.is_a(owner.value, "ipywidgets", "Button"):
-            for callback in owner.value._click_handlers.callbacks:
+            for callback in callbacks.click_handlers(owner.value):
                 self._call_back(callback, sure)
         elif name == "apply" and call.args and kinds.is_module(owner.value):
             if users_code.is_users(function := self._exact(call.args[0])):

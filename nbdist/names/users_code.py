@@ -79,15 +79,6 @@ def setter(owner: Any, key: Any, *, is_attribute: bool) -> tuple[Any, list[Any]]
     return unwrapped(inspect.getattr_static(kind, method, None)), [key]
 
 
-def observers(owner: Any, attribute: Any) -> list[Any]:
-    """What a widget calls when this attribute changes."""
-    if not kinds.is_a(owner, "traitlets", "HasTraits"):
-        return []
-    tables = vars(owner).get("_trait_notifiers", {}).items()
-    found = (table for name, table in tables if name == attribute or type(name) is not str)
-    return [callback for table in found for listed in table.values() for callback in listed]
-
-
 def inherited(owner: Any, after: Any, name: str) -> Any:
     """What `super()` finds in a method of the class `after`, if it is the user's."""
     bases = (owner if isinstance(owner, type) else type(owner)).__mro__
