@@ -20,6 +20,8 @@ def reduce_attribute_dict(value: Any) -> tuple[Any, ...] | None:
     if any(vars(base).get(hook) for base in bases for hook in _HOOKS):
         return None
     own = object.__getattribute__(value, "__dict__")
+    if own is not value and not any(dict.__contains__(value, name) for name in own):
+        return None  # It may count on pickle calling its `items` and `__setitem__`.
     state = dict(dict.items(value)), None if own is value else dict(own)
     return _make, (kind,), state, None, None, _fill
 

@@ -540,3 +540,17 @@ def test_a_fetched_rnn_may_be_moved_and_its_optimizer_may_have_a_hook(kernel):
                "rnn(torch.ones(2, 1))[0].sum().backward(); hooked.step()")  # fmt: skip
     quietly(kernel, "%nbdist fetch rnn, hooked\nrnn.to('cpu').eval();")
     quietly(kernel, "%%prun\nassert not rnn.training")
+
+
+def test_another_subclass_of_dict_is_sent_as_pickle_would(kernel):
+    kernel.run("""
+class Guarded(dict):
+    def items(self): return [pair for pair in super().items() if pair[0] != 'lock']
+guarded = Guarded(a=1, lock=threading.Lock())""")
+    assert kernel.eval("list(pool.run(lambda _, given: dict(given), guarded))") == [{"a": 1}] * 2
+
+
+def test_a_table_of_functions_with_each_ranks_own_keys_differs(kernel):
+    kernel.run("%%prun\nimport collections\nby_rank = collections.OrderedDict({rank: abs})")
+    kernel.run("%nbdist fetch by_rank")
+    assert kernel.eval("[list(table) for table in by_rank]") == [[0], [1]]

@@ -186,7 +186,8 @@ class Sending:
 
 
 def _is_hook(item: tuple[Any, Any]) -> bool:
-    return type(item[0]) is int and callable(item[1])
+    """A rank's numbers for them start at a random one of 62 bits."""
+    return type(item[0]) is int and item[0] >= 1 << 32 and callable(item[1])
 
 
 class _PlainEncoder(codec.Encoder):
