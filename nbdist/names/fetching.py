@@ -207,13 +207,11 @@ class Arrival:
         newer = {n: self._fingerprint(n) for n in self._senders if self._is_assigned_since(n)}
         for node in self._nodes(id(old) for old, body in self._changes if _is_mode(old, body)):
             self._switched |= {node.number} if self._edited.pop(node, None) else set()
-        opaque = [pair for pair in self._changes if self._form(pair[0]) is Form.OPAQUE]
-        plain = [pair for pair in self._changes if self._form(pair[0]) is not Form.OPAQUE]
-        for old, body in plain + opaque[::-1]:  # A `__setstate__` may look at its parts.
+        for old, body in objects.parts_first(self._changes, lambda pair: self._form(pair[0])):
             objects.overwrite(old, self._form(old), body)
             if kinds.is_tensor(old):
                 old.grad = None  # It was for the old values.
-        changed = {id(old) for old, _ in opaque}
+        changed = {id(old) for old, _ in self._changes}
         for holder in (holder for holder in self._holders if id(holder) not in changed):
             objects.set_state_again(holder)
         for node in self._nodes(id(old) for old, _ in self._changes):

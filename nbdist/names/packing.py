@@ -62,10 +62,10 @@ class Packer:
             if forced or follows or stamp > account.seen.get(look.key, -1):
                 copied = _send_holders(look.group.nodes, account)
                 offer = self._offer(name, binding, look, rank, stamp, account)
+                edits = {n: when for n, when in offer.edited.items() if n not in copied}
                 offer = replace(
-                    offer, edited={n: t for n, t in offer.edited.items() if n not in copied}
+                    offer, edited=edits, has_value=wanted, forced=forced, follows_forced=follows
                 )
-                offer = replace(offer, has_value=wanted, forced=forced, follows_forced=follows)
                 order.offers.append(self._push(order, offer, rank) if forced or follows else offer)
                 order.changed.update(_behind(look.group.nodes, account))
                 if wanted:
@@ -257,9 +257,8 @@ def _send_holders(nodes: list[Node], account: Account) -> set[int]:
 def _derives(node: Node) -> bool:
     """Whether it has a table that its `__setstate__` makes, and its pickle leaves out."""
     kind = type(value := node.get())
-    if not (scopes.is_users_class(kind) and hasattr(kind, "__setstate__")) or kinds.is_module(
-        value
-    ):
+    has_own = scopes.is_users_class(kind) and hasattr(kind, "__setstate__")
+    if not has_own or kinds.is_module(value):
         return False
     tables = (
         item for item in objects.attributes(value).values() if isinstance(item, (dict, list, set))

@@ -9,13 +9,14 @@ import functools
 import gc
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from nbdist.values import kinds
 from nbdist.wire import definitions, torch_objects
 
+T = TypeVar("T")
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 GONE: Any = object()  # Stands for a key that is not there.
 REQUIRES_GRAD = "requires_grad"  # The one key of a tensor.
@@ -206,6 +207,12 @@ def overwrite(target: Any, form: Form, new: Any) -> None:
         _refill(target, new)
     else:
         _put_all(target, contents(target), new)
+
+
+def parts_first(changes: list[T], form_of: Callable[[T], Form]) -> list[T]:
+    """The order in which to overwrite. An opaque object's `__setstate__` may look at its parts."""
+    opaque = [change for change in changes if form_of(change) is Form.OPAQUE]
+    return [change for change in changes if form_of(change) is not Form.OPAQUE] + opaque[::-1]
 
 
 def _put_all(target: Any, old: dict[str, Any], new: dict[str, Any]) -> None:

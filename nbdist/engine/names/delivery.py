@@ -138,9 +138,7 @@ class Delivery:
             else:
                 in_trained = functools.partial(self._is_in_trained_model, change.number)
                 merges.append(merging.decide(self._copies, twin, change, in_trained, new))
-        # An opaque object's `__setstate__` may look at its parts, so those come first.
-        opaque = [merge for merge in merges if merge.twin.form is Form.OPAQUE]
-        return [merge for merge in merges if merge.twin.form is not Form.OPAQUE] + opaque[::-1]
+        return objects.parts_first(merges, lambda merge: merge.twin.form)
 
     def _is_in_trained_model(self, number: int) -> bool:
         models = (o.weights for o in self._offers if o.weights and number in o.edited)
