@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import csv
 import functools
+import glob
 import os
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -23,8 +27,30 @@ def is_plumbing(filename: str) -> bool:
     return any(part in filename for part in _PLUMBING)
 
 
+@functools.lru_cache(1 << 14)
 def is_library(filename: str) -> bool:
-    return "-packages" + os.sep in filename or filename.startswith((_STDLIB, "<frozen "))
+    if "-packages" + os.sep in filename or filename.startswith((_STDLIB, "<frozen ")):
+        return True
+    return any(_is_installed_in(str(entry), filename) for entry in sys.path)
+
+
+def _is_installed_in(entry: str, filename: str) -> bool:
+    """As by `pip install --target`. The user's own files may lie beside such a library."""
+    try:
+        folder = os.path.join(os.path.abspath(entry), "")
+    except OSError:  # The working folder is gone.
+        return False
+    pattern, inside = glob.escape(folder) + "*.dist-info/RECORD", filename.removeprefix(folder)
+    return inside != filename and inside in _listed_in(*glob.glob(pattern))
+
+
+@functools.lru_cache
+def _listed_in(*records: str) -> frozenset[str]:
+    files: set[str] = set()
+    for record in records:
+        with contextlib.suppress(OSError), open(record, errors="replace") as lines:
+            files.update(row[0] for row in csv.reader(lines) if row)
+    return frozenset(files)
 
 
 @functools.cache
