@@ -20,6 +20,8 @@ from nbdist.wire import definitions
 from nbdist.wire.codec import Encoder, Namespace
 
 _NUMBERS = {int, float, bool, type(None)}
+_SPELLED = {*_NUMBERS, str, bytes}
+_GLANCE_OBJECTS = 32
 _BLOCK_BYTES = 16 << 20
 _READERS = min(8, os.cpu_count() or 1)
 
@@ -54,6 +56,9 @@ class Hasher(Encoder):
         self._hash = xxhash.xxh3_128()
         self._stand_in = stand_in
         self._by_value: dict[type, bool] = {}
+        # By id. They hold their objects, so that no id is used again.
+        self._sets: dict[int, tuple[int, Any]] = {}
+        self._orders: dict[int, tuple[bytes, Any]] = {}
         super().__init__(namespace)
 
     def digest(self, value: Any) -> bytes:
@@ -92,10 +97,18 @@ class Hasher(Encoder):
         return None
 
     def _unordered(self, items: set[Any] | frozenset[Any]) -> list[Any]:
-        def key(item: Any) -> Any:
-            return repr(item).encode() if type(item) in (int, str) else fingerprint(item, {}) or b""
+        if id(items) in self._sets:
+            return [..., ..., self._sets[id(items)][0]]
+        if type(items) is set:  # As pickle's memo would. Equal frozensets may or may not be one.
+            self._sets[id(items)] = len(self._sets), items
+        return [..., *sorted(items, key=self._order)]
 
-        return [..., *sorted(items, key=key)]
+    def _order(self, item: Any) -> bytes:
+        if type(item) in _SPELLED:
+            return repr(item).encode()
+        if id(item) not in self._orders:
+            self._orders[id(item)] = _Glance({}).digest(item), item
+        return self._orders[id(item)][0]
 
     def reducer_override(self, value: Any) -> Any:
         if kinds.is_a(value, "sklearn.utils", "Bunch"):  # A copy drops its attributes.
@@ -105,3 +118,37 @@ class Hasher(Encoder):
             self.size += len(text := value.to_str().partition('"added_tokens"')[2])
             return str, (text,)
         return super().reducer_override(value)
+
+
+class _Glance(Hasher):
+    """Orders a set's members by their nearest parts, since each may lead to all of a graph.
+
+    Members that tie keep the set's own order, so at worst two equal values seem to differ.
+    """
+
+    _left = _GLANCE_OBJECTS
+
+    def digest(self, value: Any) -> bytes:
+        try:
+            return super().digest(value)
+        except Exception:  # The whole's own walk may have something to stand in for it.
+            return b""
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) not in _SPELLED:
+            self._left -= 1
+            if self._left < 0:
+                return 0
+        return super().persistent_id(value)
+
+    def _unordered(self, items: set[Any] | frozenset[Any]) -> list[Any]:
+        return [_spell(frozenset(items))]
+
+
+def _spell(value: Any) -> str:
+    """Of other objects only the type, so it meets no cycle."""
+    if type(value) is tuple:
+        return f"({','.join(map(_spell, value))})"
+    if type(value) is frozenset:
+        return f"{{{','.join(sorted(map(_spell, value)))}}}"
+    return repr(value) if type(value) in _SPELLED else type(value).__name__

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from nbdist.errors import is_users_file
 from tests.names.fetching import SETUP, quietly
 
 _numbers = itertools.count()
@@ -467,3 +468,28 @@ def test_reloading_an_unedited_module_resets_what_the_ranks_set(kernel):
     for cell in before:
         quietly(kernel, cell)
     assert ".LR" not in kernel.run(last).stderr
+
+
+def test_a_library_is_known_by_its_record_in_any_folder(tmp_path, monkeypatch):
+    (record := tmp_path / "tool-1.dist-info").mkdir()
+    (record / "RECORD").write_text("tool/core.py,sha256=x,1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not is_users_file(str(tmp_path / "tool" / "core.py"))
+    assert is_users_file(str(tmp_path / "mine.py"))
+
+
+def test_a_graph_of_sets_in_a_module_or_a_variable_holds_nothing_up(kernel):
+    source = """
+class Node:
+    def __init__(self, name): self.name, self.near = name, set()
+def clique(size):
+    nodes = [Node(name) for name in range(size)]
+    for node in nodes: node.near.update(nodes)
+    return nodes
+ALL = clique(12)"""
+    kernel.run(write(kernel, "import graphs\nmine, other = graphs.clique(12), graphs.ALL", graphs=source))  # fmt: skip
+    assert kernel.ranks("len(mine[0].near), len(other[0].near)") == [(12, 12)] * 2
+    kernel.run("mine[0].near.pop()")
+    assert kernel.ranks("len(mine[0].near)") == [11] * 2
+    kernel.run("%nbdist fetch mine")
+    assert kernel.eval("len(mine[0].near)") == 11

@@ -108,6 +108,21 @@ def test_a_large_arrays_fingerprint_depends_on_each_block_and_on_their_order():
     assert len(found - {None, fingerprint(array, {})}) == 5
 
 
+def test_a_graph_of_sets_has_a_fingerprint_that_travels_and_sees_its_far_end(pool):
+    class Node:
+        def __init__(self, number):
+            self.number, self.near, self.far = number, set(), frozenset()
+
+    nodes = [Node(number) for number in range(40)]
+    for node in nodes:
+        node.near.update(nodes[max(0, node.number - 2) : node.number + 3])
+        node.far = frozenset({(nodes[node.number // 2], frozenset("abc"))})
+    here = fingerprint(nodes[0], {})
+    assert here and pool.run(lambda _, node: fingerprint(node, {}), nodes[0]) == [here] * 2
+    nodes[-1].near.remove(nodes[-2])
+    assert fingerprint(nodes[0], {}) not in (here, None)
+
+
 def test_an_untouched_copy_of_a_data_set_or_estimator_does_not_look_changed(pool):
     iris = load_iris()
     for value in (iris, StandardScaler().fit(iris.data), [np.ones(2), np.float64(1)]):
