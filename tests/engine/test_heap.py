@@ -1,3 +1,4 @@
+import _asyncio
 import collections
 import dataclasses
 import functools
@@ -117,3 +118,19 @@ def test_the_slow_search_is_spared_when_every_holder_is_known(monkeypatch):
     gc.collect()
     heap.repoint(old, [new], near)
     assert held == [new, new] and near == [{"mesh": {"0": new}}]
+
+
+def test_the_collector_is_never_asked_what_a_module_holds(monkeypatch):
+    """Early releases of Python 3.12 hang or crash soon after that."""
+    asked = set()
+
+    def get_referents(*values):
+        asked.update(map(type, values))
+        return gc.get_referents(*values)
+
+    monkeypatch.setattr(heap, "get_referents", get_referents)
+    old, new = [object()], object()
+    box = [{"far": old[0]}, types.ModuleType("fresh")]
+    gc.collect()
+    heap.repoint(old, [new], [_asyncio])
+    assert box[0] == {"far": new} and dict in asked and types.ModuleType not in asked

@@ -11,7 +11,16 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from gc import get_referents
 from itertools import compress, filterfalse
-from types import CellType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
+from operator import is_not
+from types import (
+    CellType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 from nbdist.engine.frames import with_callers
@@ -26,6 +35,12 @@ def instances(*kinds: type) -> list[Any]:
     types = list(map(type, everything))
     wanted = {kind for kind in set(types) if issubclass(kind, kinds)}
     return list(compress(everything, map(wanted.__contains__, types)))
+
+
+def module_namespaces() -> list[dict[str, Any]]:
+    """Never ask gc what a module holds: early Python 3.12 then frees `_asyncio`'s objects twice."""
+    modules = (x for x in list(sys.modules.values()) if issubclass(type(x), ModuleType))
+    return [object.__getattribute__(x, "__dict__") for x in modules]  # It loads no lazy module.
 
 
 def _of_types(values: list[Any], kinds: set[type]) -> list[Any]:
@@ -79,7 +94,7 @@ def _hidden_nearby(near: Iterable[Any], holders: list[Any]) -> list[Any]:
 
 def _all_hidden() -> list[Any]:
     """gc.get_referrers also misses the modules that the keeper imported, which are frozen."""
-    modules = _of_types(get_referents(*list(sys.modules.values())), {dict})
+    modules = module_namespaces()
     frozen = _distinct([*modules, *_of_types(get_referents(*modules), {dict, list, set})])
     return frozen + _untracked_below(gc.get_objects() + frozen)
 
@@ -87,6 +102,7 @@ def _all_hidden() -> list[Any]:
 def _untracked_below(level: list[Any]) -> list[Any]:
     """gc does not track a dict or a tuple that holds only untracked objects, as groups are."""
     found: list[Any] = []
+    level = list(compress(level, map(partial(is_not, ModuleType), map(type, level))))
     while level:
         inside = _of_types(get_referents(*level), {dict, tuple})
         found += (level := _distinct(list(filterfalse(gc.is_tracked, inside))))

@@ -25,6 +25,7 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbdist.engine.groups import heap
 from nbdist.engine.memory import graphs
 from nbdist.engine.memory.blocks import Block, blocks
 from nbdist.engine.memory.graphs import Trust
@@ -98,7 +99,7 @@ class Walk:
         """`fenced` objects are entered only as roots, so each counts under its own name."""
         self.complete = True
         self._deadline = time.monotonic() + seconds
-        namespaces = get_referents(*_of_type(list(sys.modules.values()), {ModuleType}))
+        namespaces = heap.module_namespaces()
         self._seen = {*map(id, namespaces), id(sys.modules), id(main_namespace()), *map(id, fenced)}
         self._claims: dict[Block, _Claim] = {}
         self._buffers: set[int] = set()
