@@ -45,6 +45,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.feeding
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.one_gpu
 	$(BIN)/python -m benchmarks.steering
 	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.diagnosis

@@ -1,4 +1,4 @@
-"""Runs the `gpu` tests, a short fault campaign and two benchmarks, and prints a report to paste.
+"""Runs the `gpu` tests, a short fault campaign and the benchmarks, and prints a report to paste.
 
 python -m benchmarks.check_gpu [OPTIONS FOR PYTEST]
 """
@@ -70,6 +70,7 @@ def main(options):
         part("Faults", ["benchmarks.faults", FAULTS]),
         part("Steps", ["benchmarks.steps", ROUNDS]),
         part("Snapshots", ["benchmarks.snapshots", ROUNDS]),
+        part("Start, pull and log", ["benchmarks.one_gpu"]),
     ]
     sections = [section for _, section in parts]
     print("\n## nbdist on GPUs", machine(inventory.gpus), *sections, sep="\n\n")

@@ -6,10 +6,17 @@ from benchmarks.measure import kernel, print_table, seconds, summary, timed
 from benchmarks.peers import DEVICES
 
 ROUNDS = 5
+LOGGING = """
+def logging(_, log, count=20_000):
+    loss, started = torch.ones((), device=nbdist.get_device()), time.perf_counter()
+    for _ in range(count):
+        nbdist.log(loss=loss) if log else loss.item()
+    return (time.perf_counter() - started) / count
+"""
 SETUP = """
 import nbdist, numpy, torch
 from benchmarks import workloads as w
-pool, ITEMS, STEPS, LOGS = nbdist.current_pool(), 60, 10, 20_000
+pool, ITEMS, STEPS = nbdist.current_pool(), 60, 10
 batch, spare = w.payload(64), w.payload(64)
 def changing():
     for number in range(ITEMS):
@@ -22,11 +29,6 @@ def step(model, x):
     return {"seen": torch.tensor(float(on_device(x.view(-1))))}
 def kept_step(*_):
     return on_device(w.kept_payload(32))
-def logging(_, log):
-    loss, started = torch.ones((), device=nbdist.get_device()), time.perf_counter()
-    for _ in range(LOGS):
-        nbdist.log(loss=loss) if log else loss.item()
-    return (time.perf_counter() - started) / LOGS
 executor = nbdist.ParallelExecutor(pool, torch.nn.Linear(1, 1), step)
 rows = w.payload(64).view(64, -1)
 halves = list(rows.chunk(2))
@@ -74,7 +76,7 @@ def row(work, pairs, bound):
 
 def measure_feeding():
     with kernel() as notebook:
-        notebook.run(f"%nbdist start {DEVICES.format(2)}\n{SETUP}")
+        notebook.run(f"%nbdist start {DEVICES.format(2)}\n{SETUP}{LOGGING}")
 
         def value(expression):
             notebook.run(f"_seconds = {expression}")  # A map draws its progress.

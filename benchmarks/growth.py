@@ -3,7 +3,6 @@
 from statistics import median
 
 from benchmarks.measure import kernel, print_table, seconds, timed
-from nbdist.devices.discovery import discover
 
 SETUP = "from benchmarks import workloads as w\nimport nbdist\npool = nbdist.current_pool()"
 
@@ -79,22 +78,6 @@ def with_work():
     print_table(["work", "smaller", "memory after", "larger", "memory after"], rows)
 
 
-def from_a_gpu():
-    """The target is 1.3 times the faster copy into fresh memory. NumPy's has huge pages."""
-    with kernel() as notebook:
-        notebook.run(f"%nbdist start --gpus 1\n{SETUP}\nimport numpy, torch")
-        (bare,) = notebook.ranks("""
-data = w.payload(256).to(device)
-pinned = torch.empty_like(data, device="cpu").pin_memory()
-huge = lambda: torch.from_numpy(numpy.empty(len(data), "u1")).copy_(data)
-[timed(copy, lambda r: r[-1] == 1, 9) for copy in (data.cpu, huge, lambda: pinned.copy_(data))]""")
-        ours = call(notebook, "pool.pull('data')[0]", "w.read(r) == 2", 9)
-    head = ["256 MiB from a GPU", "nbdist", "`.cpu()`", "into huge pages", "into pinned memory"]
-    print_table(head, [["", ours, *(seconds(median(times)) for times in bare)]])
-
-
 if __name__ == "__main__":
     with_ranks()
     with_work()
-    if discover().gpus:
-        from_a_gpu()

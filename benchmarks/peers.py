@@ -4,6 +4,7 @@ import operator
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from statistics import median
@@ -79,7 +80,7 @@ def measure_toolkit(name, how):
     floors = results["start to first all-reduce"].setdefault("floor", [])
     count = STARTS * (3 if name == "nbdist" else 1)
     for attempt in range(count):
-        floors += bare_start() if name == "nbdist" else []
+        floors += [bare_start()] if name == "nbdist" else []
         with kernel() as notebook:
             notebook.run(f"from benchmarks import workloads as w\nport = {free_port()}")
             starts += timed(lambda: notebook.run(f"{how['start']}\n{how['group']}"), bool, 1, 0)
@@ -165,17 +166,21 @@ def measure_speed_up(notebook):
     )
 
 
-def bare_start():
-    def two_bare_processes():
-        code = f"import os, benchmarks.workloads as w; print(w.first_all_reduce({{}}, {port}), flush=True); os._exit(0)"
-        running.extend(python(code.format(rank)) for rank in range(2))
+def bare_start(size=2, backend="gloo"):
+    """They meet in a file, since one that comes before a TCP store waits before it tries again."""
+
+    def start():
+        group = f"{backend!r}, 'file://{folder}/store', rank={{0}}, world_size={size}"
+        code = f"import os, benchmarks.workloads as w; w.join({group}); print(w.first_all_reduce({{0}}), flush=True); os._exit(0)"
+        running.extend(python(code.format(rank)) for rank in range(size))
         return [float(process.stdout.readline()) for process in running]
 
-    port, running = free_port(), []
-    times = timed(two_bare_processes, lambda totals: totals == [2, 2], 1, 0)
-    for process in running:
-        process.communicate()
-    return times
+    running = []
+    with tempfile.TemporaryDirectory() as folder:
+        (taken,) = timed(start, lambda totals: totals == [size] * size, 1, 0)
+        for process in running:
+            process.communicate()
+    return taken
 
 
 def measure_floors():

@@ -38,10 +38,14 @@ def kept_payload(*arguments):
     return _kept[mib]
 
 
+def join(*arguments, **options):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    dist.init_process_group(*arguments, **options)
+
+
 def first_all_reduce(rank, port=None):
     if port is not None:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        join("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     total = torch.ones(1, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(total)
     return total.item()
