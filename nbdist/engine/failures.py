@@ -7,6 +7,7 @@ import dis
 import re
 import time
 import traceback
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -64,14 +65,21 @@ def describe(error: BaseException, device: torch.device, hint: str = "") -> Fail
 
 def _own_error_behind(error: BaseException) -> BaseException | None:
     """What a rank was handling when it was stopped, as in `finally: dist.barrier()`."""
-    link: BaseException | None = error
+    own = (x for x in _with_contexts(error) if isinstance(x, Exception) and not _is_from_peer(x))
+    return None if (first := next(own, None)) is error else first
+
+
+def follows_a_peers_error(error: BaseException | None) -> bool:
+    """Whether it is a lost connection, or was raised while one was handled."""
+    return any(map(_is_lost_connection, _with_contexts(error)))
+
+
+def _with_contexts(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
-    while link is not None and id(link) not in seen:
-        if isinstance(link, Exception) and not _is_from_peer(link):
-            return None if link is error else link
-        seen.add(id(link))
-        link = link.__context__
-    return None
+    while error is not None and id(error) not in seen:
+        yield error
+        seen.add(id(error))
+        error = error.__context__
 
 
 def _is_from_peer(error: BaseException) -> bool:

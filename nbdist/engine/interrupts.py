@@ -1,4 +1,8 @@
-"""KeyboardInterrupt is raised only inside users' code. Anywhere else it could lose a reply."""
+"""KeyboardInterrupt is raised only inside users' code. Anywhere else it could lose a reply.
+
+It also waits a little for code that must not be cut. A signal that comes while a collective waits
+is handled in the next function that Python enters, which is often the `__exit__` of `no_grad`.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,14 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+from nbdist.engine.failures import follows_a_peers_error
 from nbdist.errors import is_library, is_plumbing
 from nbdist.wire import sigint
 
 _IMPORT_SECONDS = 10
+_TIDYING_SECONDS = 1
 _ASK_AGAIN_SECONDS = 0.05
+_TIDYING = ("__enter__", "__exit__", "__del__")
 
 
 class Interrupts:
@@ -26,7 +33,7 @@ class Interrupts:
         self._allowed = self._is_ending = False
         self._running = 0
         self._interrupted = 0
-        self._waits_until = 0.0  # For an import to end.
+        self._waits_until = 0.0  # For an import or some tidying to end.
 
     def install(self) -> None:
         sigint.handle_with(self._on_signal)
@@ -57,6 +64,7 @@ class Interrupts:
     def end(self) -> None:
         self._allowed = self.pending = False
         self._running = 0
+        self._stop_waiting()
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -74,18 +82,53 @@ class Interrupts:
     def _on_signal(self, *_: object) -> None:
         if not self._allowed:
             return
+        frame = sys._getframe(1)
+        if _is_importing_a_library(frame) and self._waits(_IMPORT_SECONDS):
+            self.pending = False
+            return
+        self._prepare_to_stop()
+        if _is_tidying(frame) and self._waits(_TIDYING_SECONDS):
+            if sys.getprofile() is None:  # No step may come between its end and the next signal.
+                sys.setprofile(self._on_event)
+            return
+        self._stop()
+
+    def _on_event(self, frame: FrameType, event: str, function: object) -> None:
+        is_native_exit = event == "c_call" and getattr(function, "__name__", "") in _TIDYING
+        is_ours = is_plumbing(frame.f_code.co_filename)  # Such as the handler, as it returns.
+        if self._allowed and not (is_ours or is_native_exit or _is_tidying(frame)):
+            self._stop()
+
+    def _prepare_to_stop(self) -> None:
+        """Before the code that a stop sets off."""
+
+    def _stop(self) -> None:
         self.pending = False
-        if _is_importing_a_library(sys._getframe(1)):
-            self._waits_until = self._waits_until or time.monotonic() + _IMPORT_SECONDS
-            if time.monotonic() < self._waits_until:
-                _thread.start_new_thread(self._ask_again, (self._running,))  # It takes no lock.
-                return
+        self._stop_waiting()
         raise KeyboardInterrupt
+
+    def _waits(self, seconds: float) -> bool:
+        """Whether there is time left. If so, the signal comes again."""
+        self._waits_until = self._waits_until or time.monotonic() + seconds
+        if has_time := time.monotonic() < self._waits_until:
+            _thread.start_new_thread(self._ask_again, (self._running,))  # It takes no lock.
+        return has_time
+
+    def _stop_waiting(self) -> None:
+        self._waits_until = 0.0
+        if sys.getprofile() == self._on_event:
+            sys.setprofile(None)
 
     def _ask_again(self, stamp: int) -> None:
         time.sleep(_ASK_AGAIN_SECONDS)
-        if self._running == stamp:
+        if self._running == stamp and self._waits_until:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _is_tidying(frame: FrameType) -> bool:
+    if any(caller.f_code.co_name in _TIDYING for caller, _ in traceback.walk_stack(frame)):
+        return True
+    return follows_a_peers_error(sys.exc_info()[1])
 
 
 def _is_importing_a_library(frame: FrameType) -> bool:

@@ -146,9 +146,5 @@ class GuardedInterrupts(Interrupts):
         super().__init__()
         self._guard = guard
 
-    def _on_signal(self, *_: object) -> None:
-        try:
-            super()._on_signal()
-        except KeyboardInterrupt:
-            self._guard.restore()
-            raise
+    def _prepare_to_stop(self) -> None:
+        self._guard.restore()
