@@ -55,7 +55,7 @@ def repoint(old: list[Any], successors: list[Any], near: Iterable[Any] = ()) -> 
     """
     while old and _has_other_holders(old, []):
         new = dict(zip(map(id, old), successors, strict=True))
-        holders = _holders(old, gc.get_referrers(*old))
+        holders = _holders(old, _referrers(tuple(old)))
         if _has_other_holders(old, holders):
             holders = _distinct(holders + _holders(old, _hidden_nearby(near, holders)))
         if _has_other_holders(old, holders):
@@ -67,6 +67,11 @@ def repoint(old: list[Any], successors: list[Any], near: Iterable[Any] = ()) -> 
             with contextlib.suppress(Exception):  # It keeps a dead group, whose use says so.
                 _swap(holder, partial(_successor, new))
         holder = holders = []
+
+
+def _referrers(values: tuple[Any, ...]) -> list[Any]:
+    """Python 3.13 counts the call's own arguments among them."""
+    return [holder for holder in gc.get_referrers(*values) if holder is not values]
 
 
 def _successor(new: dict[int, Any], value: Any) -> Any:

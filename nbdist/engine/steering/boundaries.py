@@ -7,6 +7,7 @@ where that loop comes round. Only while a hold is wanted are the loop's frames t
 
 from __future__ import annotations
 
+import dis
 import functools
 import sys
 import threading
@@ -43,6 +44,12 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None and frame.f_code.co_name != "_as_user_code":
         yield frame
         frame = frame.f_back
+
+
+@functools.lru_cache
+def _jumps(code: CodeType) -> dict[int, int]:
+    """Python 3.13 tells of a jump within one line at its start, and others at its target."""
+    return {i.offset: i.argval for i in dis.get_instructions(code) if i.opname == "JUMP_BACKWARD"}
 
 
 class Boundaries:
@@ -135,7 +142,7 @@ class Boundaries:
         sys.settrace(getattr)
 
     def _on_line(self, start: int, steps: int, frame: FrameType, event: str, _: object) -> Any:
-        if event == "line" and frame.f_lasti <= start:
+        if event == "line" and _jumps(frame.f_code).get(frame.f_lasti, frame.f_lasti) <= start:
             sys.call_tracing(passes.eagerly, (self._came_round, frame, steps))
         return frame.f_trace
 
