@@ -251,12 +251,15 @@ class Rank:
             self._note(self._modules.follow_edits(request.reloading))
         self._note(self._names.begin(request))
         before = self._groups.traffic() if self._spec.backend == "nccl" else None
+        messages = self._groups.messages_started
         self._guard.begin_call()
         hint = functools.partial(hint_for, names=self._names)
         with self._names.lending(request), self._hold.running(request):
             done = self._switch.run(request, lambda: self._runner.run(request, hint))
         if done.failure and self._hold.was_stopped and not done.failure.in_a_pass:
             done = replace(done, failure=replace(done.failure, between_steps=True))
+        elif done.failure and done.failure.interrupted and self._groups.messages_started > messages:
+            done = replace(done, failure=replace(done.failure, among_messages=True))
         was_cut = done.failure is not None and not done.failure.between_steps
         self._metrics.finish()
         self._guard.end_call(drained=not was_cut)

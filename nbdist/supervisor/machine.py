@@ -301,7 +301,7 @@ class Machine:
         for rank, failure in failures.items():
             if failure.ruined and state.sees_whole_group and rank in state.living():
                 self.repair.replace(rank)
-            if failure.from_peer:
+            if failure.from_peer or failure.among_messages:
                 state.harm(Damage.GROUPS)
             elif not (call.order.any_rank or failure.between_steps):
                 state.harm(Damage.MODELS if failure.in_a_pass else Damage.REPLICAS)

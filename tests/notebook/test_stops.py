@@ -62,3 +62,20 @@ import contextlib, time
 with contextlib.ExitStack() as stack: stack.callback(time.sleep, 600)"""
     kernel.run(code, "KeyboardInterrupt")
     assert kernel.ranks("__import__('sys').getprofile()") == [None] * 2
+
+
+@pytest.mark.parametrize("where", ["c_call", "c_return"])
+def test_a_message_that_a_stop_cuts_short_does_not_hold_up_the_next(kernel, where):
+    """Both ranks have counted it, but it was never posted, or its buffer is gone."""
+    code = f"""%%prun
+import sys
+def cut(frame, event, function):
+    if event == {where!r} and frame.f_code.co_name == "counted" and function.__name__ in ("send", "recv"):
+        raise KeyboardInterrupt
+x = torch.ones(1 << 20)
+if rank: work = dist.irecv(x, 0); raise KeyboardInterrupt
+sys.setprofile(cut)
+dist.send(x, 1)"""
+    kernel.run(code, "RankError")
+    message = "y = torch.full((1 << 20,), 7.0 - rank)\ndist.recv(y, 0) if rank else dist.send(y, 1)"
+    assert kernel.ranks(f"{message}\ndist.all_reduce(y)\ny[0].item()", "--timeout 20") == [14, 14]

@@ -192,6 +192,10 @@ class Groups:
         retired, self._retired = self._retired, []
         _drop(retired)
 
+    @property
+    def messages_started(self) -> int:
+        return self._messaging.started
+
     def traffic(self) -> Traffic:
         if self._left:
             return Traffic()

@@ -20,6 +20,7 @@ class Messaging:
         self.sent: Counter[Key] = Counter()
         self.received: Counter[Key] = Counter()
         self.uncollective: Counter[str] = Counter()  # Sequence numbers that these took up.
+        self.started = 0
         self._breaker = breaker
         self._met: set[tuple[str, int]] = set()
         self._wrap("send", self.sent, lambda _, peer, tag=0: (peer, tag))
@@ -46,6 +47,7 @@ class Messaging:
             lane, backend = c10d.lane(group, on_gpu=on_gpu)
             key = (lane, peer if peer == ANYONE else ranks[peer], 0 if on_nccl else tag)
             before = c10d.sequence_number(backend)
+            self.started += 1
             counter[key] += 1  # First, since on NCCL the call itself may wait for the peer.
             try:
                 if on_nccl and (group.group_name, peer) not in self._met:

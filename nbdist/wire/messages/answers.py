@@ -28,6 +28,7 @@ class Failure:
     in_a_pass: bool = False  # It cut short a forward or backward pass.
     ruined: bool = False  # The CUDA context can no longer be used.
     between_steps: bool = False  # It was stopped at a step boundary.
+    among_messages: bool = False  # A stop may have cut one short, which the counts do not show.
     handling: Failure | None = None  # Its own error, whose `except` or `finally` was cut short.
 
 
