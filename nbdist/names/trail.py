@@ -87,7 +87,7 @@ class Trail:
         """It ran between two cells, and made no call."""
         code, offset = frame.f_code, frame.f_lasti
         has_returned = dis.opname[code.co_code[offset]].startswith("RETURN")
-        point = END if has_returned else _point(code, offset, frame.f_lineno)
+        point = END if has_returned else _point(frame, offset, frame.f_lineno)
         self._apply(steps.program_of_function(code), START, point, frame)
 
     def read(self, source: str) -> None:
@@ -144,7 +144,7 @@ class Trail:
             if program is None:
                 callee = callee or frame
                 continue
-            point, callee = _point(frame.f_code, offset, line), None
+            point, callee = _point(frame, offset, line), None
             # IPython runs each statement of a cell in a frame of its own.
             run = program if frame.f_code.co_name.startswith("<") else _tag(frame)
             places.append(Place(run, program, point, _counters(program, point, frame)))
@@ -188,16 +188,20 @@ def _tag(frame: FrameType) -> object:
     return frame.f_trace
 
 
-@functools.lru_cache(maxsize=1024)
-def _columns(code: CodeType, first_line: int, offset: int) -> tuple[Any, ...]:
-    positions: Any = getattr(code, "co_positions", tuple)()  # New in Python 3.11.
-    return next(itertools.islice(positions, offset // 2, None), (None,) * 4)
-
-
-def _point(code: CodeType, offset: int, line: int) -> Point:
+def _point(frame: FrameType, offset: int, line: int) -> Point:
     """The end of the expression that the frame is evaluating."""
-    _, last_line, _, column = _columns(code, line, offset)
+    if sys.version_info >= (3, 11):
+        last_line, column = _end(frame.f_code, line, offset)
+    else:
+        from nbdist.names.columns import end_of_expression
+
+        last_line, column = end_of_expression(frame, offset, line)
     return (last_line, column) if last_line and column else (line, 0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _end(code: CodeType, first_line: int, offset: int) -> tuple[int | None, int | None]:
+    return next(itertools.islice(code.co_positions(), offset // 2, None), (None,) * 4)[1::2]
 
 
 def _counters(program: Program, point: Point, frame: FrameType) -> dict[Block, Any]:

@@ -178,6 +178,7 @@ def setup():
     quietly(kernel, write(kernel, code, config=config, train=train))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a bare raise puts its frame back")
 def test_an_error_in_an_import_shows_only_the_users_frames(kernel):
     cell = kernel.run(write(kernel, "import train", train="1 / 0"), "ZeroDivisionError")
     assert "1 / 0" in cell.traceback

@@ -10,7 +10,7 @@ from nbdist.values import kinds
 
 # pickle says only in words which attribute of which module it did not find.
 _NO_CLASS = re.compile(
-    r"Can't (?:get attribute|resolve path) '(\w+)[\w.]*' on (<module )?'?__main__"
+    r"Can't (?:get attribute|resolve path) '(\w+)[\w.]*' on (<module )?('?__main__|<.*DummyMod)"
 )
 
 
