@@ -83,7 +83,7 @@ class Cluster(Roster):
         heir.on_event, heir.on_broken = lambda rank, event: None, lambda: None
         heir.hosts, heir.members = copy.deepcopy((self.hosts, self.members))
         link, self._link = self._link, None
-        self._shut("the pool is stopped")
+        self._shut("the pool is stopped by a restart; make its views, maps and executors again")
         link.give_up(self.broken)
         link.on_event = heir._on_event
         heir._watch_hosts()

@@ -24,7 +24,7 @@ from nbdist.wire import sigint
 _IMPORT_SECONDS = 10
 _TIDYING_SECONDS = 1
 _ASK_AGAIN_SECONDS = 0.05
-_TIDYING = ("__enter__", "__exit__", "__del__")
+_TIDYING = ("__enter__", "enter_context", "__exit__", "__del__")
 
 
 class Interrupts:

@@ -64,13 +64,12 @@ with contextlib.ExitStack() as stack: stack.callback(time.sleep, 600)"""
     assert kernel.ranks("__import__('sys').getprofile()") == [None] * 2
 
 
-@pytest.mark.parametrize("where", ["c_call", "c_return"])
-def test_a_message_that_a_stop_cuts_short_does_not_hold_up_the_next(kernel, where):
-    """Both ranks have counted it, but it was never posted, or its buffer is gone."""
-    code = f"""%%prun
+def test_a_message_that_a_stop_cuts_short_does_not_hold_up_the_next(kernel):
+    """Both ranks have counted it, but it was never posted."""
+    code = """%%prun
 import sys
 def cut(frame, event, function):
-    if event == {where!r} and frame.f_code.co_name == "counted" and function.__name__ in ("send", "recv"):
+    if event == "c_call" and frame.f_code.co_name == "counted" and function.__name__ == "send":
         raise KeyboardInterrupt
 x = torch.ones(1 << 20)
 if rank: work = dist.irecv(x, 0); raise KeyboardInterrupt

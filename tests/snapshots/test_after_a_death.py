@@ -333,3 +333,16 @@ scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)"""
     training.on_ranks(build)
     kernel.run(re.search(r"%nbdist rollback \S+", error)[0])
     assert kernel.ranks(bias) == trained
+
+
+def test_a_rollback_to_a_rebuilds_own_snapshot_names_the_trained_one(kernel, training):
+    build = f"{STATE} = build()\nnbdist.snapshot()"
+    training.on_ranks(build)
+    training.train(2)
+    warm = training.mark(buffers=False)
+    (line,) = lines_in(training.kill(1))
+    training.on_ranks(build)
+    assert line in kernel.run("%nbdist rollback").stdout
+    kernel.run(line)
+    assert training.mark(buffers=False) == warm
+    assert "never restored" not in kernel.run("%nbdist rollback").stdout

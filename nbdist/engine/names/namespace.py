@@ -329,7 +329,8 @@ class RankNames:
         if origin.lost:
             return (
                 f"this rank was replaced and lost `{name}`, which the ranks had assigned or "
-                f"changed. Assign it again, or send the notebook's with --push {name}"
+                "changed. Assign it again, and roll back if the death's error said so. If the "
+                f"notebook has one, --push {name} sends that"
             )
         return f"it was deleted on this rank; --push {name} sends the notebook's"
 

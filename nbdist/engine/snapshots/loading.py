@@ -71,6 +71,7 @@ class Rollback:
         self._team = team
         self._scope = scope
         self._record = team.catalog.require(name)
+        self._is_default = name is None
         self._in_code = in_code
         self._known = known[self._record.slot.number]
 
@@ -99,7 +100,17 @@ class Rollback:
             if is_whole and (marked := team.catalog.with_restored(record.slot)) is not team.catalog:
                 team.publish(marked)
         notes = team.gather_notes([finding.notes for finding in findings])
-        return Report(replace(record, names=names), notes)
+        return Report(replace(record, names=names), (*notes, *self._passed_over()))
+
+    def _passed_over(self) -> list[str]:
+        """A cell that builds the model may end in a snapshot, which is then the latest."""
+        return [
+            f"snapshot `{other.name}`, from a death, has {other.contents} and was never restored: "
+            f"{rollback_line(other.name, in_code=self._in_code)}"
+            for other in self._team.catalog.automatic()
+            if self._is_default and not (other.restored or self._record.is_automatic)
+            if (other.steps or 0) > (self._record.steps or 0)
+        ]
 
     def _open(self, only: Sequence[str] | None) -> tuple[list[str], dict[str, bytes]]:
         """Returns the names to spare and, after a death, how the generators stand now."""

@@ -22,6 +22,7 @@ from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
 from nbdist.wire.catalog import Catalog, Record, list_names, variable_of
 
+_THE_REST = "What is not sharded, and only that, can go on from the death:"
 _NO_SNAPSHOT = (
     "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() every so "
     "many steps, or use %nbdist snapshot."
@@ -144,7 +145,7 @@ def run(team: Team, survey: Survey, replaced: Collection[int]) -> str:
         earlier = _from_earlier(team) or _NO_SNAPSHOT if sharded else ""
         said = _save(team, survey.capture, holdings, replaced, tells_others=not sharded)
         survey.is_saved = True
-        return f"{sharded}.\n{earlier}\nAs for what is not sharded:\n{said}" if sharded else said
+        return f"{sharded}.\n{earlier}\n{_THE_REST}\n{said}" if sharded else said
     except SpecError as error:
         earlier = _from_earlier(team) or _NO_SNAPSHOT
         return f"The survivors' training state was not saved: {error}.\n{earlier}"

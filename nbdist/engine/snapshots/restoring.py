@@ -209,7 +209,8 @@ class Plan:
         """In the order that they had. A group made from a set has another in each process."""
         counts = [len(group["params"]) for group in optimizer.param_groups]
         if counts != (then := [group["params"] for group in saved.groups]):
-            raise SpecError(f"`{name}` had groups of {then} parameters, and now has {counts}")
+            way = ". Call its add_param_group again first" * (len(then) > len(counts))
+            raise SpecError(f"`{name}` had groups of {then} parameters, and now has {counts}{way}")
         for model in {label[0] for label, _ in saved.parameters if label} - self.models.keys():
             with contextlib.suppress(Exception):  # Only to label its parameters.
                 self._scope.model_state(model, self._scope.evaluate(model))
