@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import inspect
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -149,6 +150,8 @@ def _swap(holder: Any, successor: Callable[[Any], Any]) -> None:
         holder.__setstate__(state)  # type: ignore[attr-defined]
     elif isinstance(holder, GeneratorType) and not holder.gi_running:
         _swap_locals(holder.gi_frame, successor)
+    elif isinstance(holder, FrameType) and holder.f_code.co_flags & inspect.CO_GENERATOR:
+        _swap_locals(None if holder.f_back else holder, successor)  # Python 3.10's, if suspended.
 
 
 def _swap_attributes(holder: Any, successor: Callable[[Any], Any]) -> None:
