@@ -20,7 +20,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from nbdist.wire import ring
+from nbdist.wire import pages, ring
 from nbdist.wire.frozen import frozen
 from nbdist.wire.remote_memory import Place
 
@@ -33,8 +33,8 @@ _STEP_BYTES = 128 << 20
 _REPORTED_BYTES = 1 << 30
 _WRITERS = min(8, os.cpu_count() or 1)
 _MFD_CLOEXEC = 1
-_MAP_FIXED = 0x10
 
+_libc = ctypes.CDLL(None, use_errno=True)
 _progress: ContextVar[Callable[[int, int], None]] = ContextVar("progress")
 
 Buffer = bytearray | memoryview
@@ -119,7 +119,7 @@ class Segment:
         if not hasattr(_libc, "memfd_create"):
             raise OSError("this system has no memfd")
         if (fd := _libc.memfd_create(b"nbdist", _MFD_CLOEXEC)) < 0:
-            raise _last_error()
+            raise pages.last_error()
         segment = cls(size, fd=fd)
         os.fchmod(fd, 0o600)
         os.ftruncate(fd, size)
@@ -224,14 +224,14 @@ class Package:
 def _stripes(buffer: memoryview, least: int) -> list[memoryview]:
     """One memfd takes one writer at a time, so a buffer is spread over several."""
     size = max(least, -(-len(buffer) // _WRITERS))
-    size += -size % mmap.ALLOCATIONGRANULARITY
+    size += -size % pages.HUGE_BYTES
     return [buffer[start : start + size] for start in range(0, len(buffer), size)]
 
 
 def _join(stripes: list[tuple[Any, ...]]) -> Buffer:
     size = sum(length for _, _, length in stripes)
     if size >= MAPPED_BYTES and all(segment.fd is not None for segment, _, _ in stripes):
-        return _map_private([(segment.fd, *rest) for segment, *rest in stripes], size)
+        return pages.map_files([(s.fd, *rest) for s, *rest in stripes], mmap.MAP_PRIVATE)
     if size == stripes[0][0].size and (whole := stripes[0][0].as_buffer()) is not None:
         return whole  # type: ignore[no-any-return]
     joined = bytearray()
@@ -287,39 +287,10 @@ def _fill(content: list[tuple[int, memoryview]], advance: Callable[[int], None])
         return filled(segment)
     if size > _INLINE_BYTES:
         with contextlib.suppress(OSError):  # No room: these bytes will travel in pieces.
-            segment = filled(Segment.shared(size))
-            if size >= MAPPED_BYTES and segment.fd is not None:
-                segment.offer_for_reuse(ring.File(segment.fd, size, os.getpid()))
+            segment = Segment.shared(size)
+            if size < MAPPED_BYTES or segment.fd is None:
+                return filled(segment)
+            pages.make_huge(pages.map_files([(segment.fd, 0, size)], mmap.MAP_SHARED))
+            filled(segment).offer_for_reuse(ring.File(segment.fd, size, os.getpid()))
             return segment
     return filled(Segment(size))
-
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-
-def _last_error() -> OSError:
-    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _map_private(stripes: list[tuple[Any, ...]], size: int) -> memoryview:
-    """A copy-on-write view of the stripes, end to end.
-
-    Python's own mmap cannot place them so, and would hold a descriptor for each live result.
-    """
-
-    def map_at(address: int | None, length: int, flags: int, fd: int, offset: int) -> int:
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        mapped: int = _libc.mmap(address, length, access, mmap.MAP_PRIVATE | flags, fd, offset)
-        if mapped == ctypes.c_void_p(-1).value:
-            raise _last_error()
-        return mapped
-
-    address = map_at(None, size, mmap.MAP_ANONYMOUS, -1, 0)
-    memory = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    for fd, offset, length in stripes:
-        address = map_at(address, length, _MAP_FIXED, fd, offset) + length
-    return memoryview(memory).cast("B")

@@ -1,6 +1,6 @@
 """Reads a result straight from a local rank's memory: one copy, into pages of the reader's own.
 
-Shared memory takes twice as long, since Linux gives it small pages only.
+Shared memory would cost a second copy of each page that the reader writes to.
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from nbdist.devices.cgroups import free_host_bytes
+from nbdist.wire import pages
 from nbdist.wire.remote_memory import allocate
 
 T = TypeVar("T", "File", "Scratch")
@@ -36,7 +37,7 @@ class File:
     fd: int
     size: int
     pid: int
-    memory: mmap.mmap | None = None  # Once it is reused: a copy into it beats a write twofold.
+    memory: memoryview | None = None  # Once it is reused: a copy into it beats a write twofold.
     idle_since: float = 0.0
 
     def close(self) -> None:
@@ -112,8 +113,9 @@ def give_back(file: File | Scratch) -> None:
             _thread.start_new_thread(_sweep, ())
 
 
-def _map(file: File) -> mmap.mmap:
-    return mmap.mmap(file.fd, file.size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+def _map(file: File) -> memoryview:
+    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+    return pages.map_files([(file.fd, 0, file.size)], flags)
 
 
 def _limit() -> int:

@@ -12,6 +12,7 @@ import torch
 
 from nbdist.devices.cgroups import free_host_bytes
 from nbdist.spmd.where import get_device
+from nbdist.wire import pages
 from nbdist.wire.catalog import Catalog, OpenPart, Slot, SyncCatalog
 
 _RESERVE_BYTES = 256 << 20
@@ -56,25 +57,31 @@ class Memory:
         self._mapped = {key: block for key, block in self._mapped.items() if key.slot in listed}
         return current
 
-    def open(self, slot: Slot, part: str) -> Block:
-        """It stays mapped and pinned, since doing that takes longer than a copy."""
+    def open(self, slot: Slot, part: str, start: float = 0) -> Block:
+        """It stays mapped and pinned, since doing that takes longer than a copy.
+
+        Ranks that share a new part each `start` to prepare it elsewhere, from 0 to 1.
+        """
         key = OpenPart(slot.number, part)
         if key not in self._mapped:
             path, size = self._ask_keeper(key), slot.sizes[part]
-            data = torch.from_file(path, True, size, dtype=torch.uint8, device="cpu")
-            block, address = Block(data), ctypes.c_void_p(data.data_ptr())
+            with open(path, "r+b", buffering=0) as file:
+                mapped = pages.map_files([(file.fileno(), 0, size)], mmap.MAP_SHARED)
             # A loader's workers would keep it alive after it is dropped.
-            ctypes.CDLL(None).madvise(address, ctypes.c_size_t(size), mmap.MADV_DONTFORK)
+            pages.advise(mapped, mmap.MADV_DONTFORK)
+            if not slot.is_written:
+                pages.make_huge(mapped, start)
+            block = Block(torch.frombuffer(mapped, dtype=torch.uint8))
             if get_device().type == "cuda":
-                _pin(block, address, size)
+                _pin(block)
             self._mapped[key] = block
         return self._mapped[key]
 
 
-def _pin(block: Block, address: ctypes.c_void_p, size: int) -> None:
+def _pin(block: Block) -> None:
     """Through the driver, whose refusal leaves no error behind. Copies are then only slower."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    if driver.cuMemHostRegister_v2(address, ctypes.c_size_t(size), _PORTABLE) == 0:
+    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(block.data.data_ptr())
+    if driver.cuMemHostRegister_v2(address, ctypes.c_size_t(len(block.data)), _PORTABLE) == 0:
         # The tensor is an argument, so that it is unmapped only afterwards.
         unpin = weakref.finalize(block, lambda _: driver.cuMemHostUnregister(address), block.data)
         unpin.atexit = False

@@ -173,8 +173,9 @@ def write(
 
 
 def open_parts(team: Team, slot: Slot) -> tuple[Block, Block | None]:
-    own, host = rank_part(team.rank), host_part(team.host)
-    return team.memory.open(slot, own), team.memory.open(slot, host) if host in slot.sizes else None
+    own, host = team.memory.open(slot, rank_part(team.rank)), host_part(team.host)
+    start = team.hosts[: team.rank].count(team.host) / team.hosts.count(team.host)
+    return own, team.memory.open(slot, host, start) if host in slot.sizes else None
 
 
 def _reserve(team: Team, own_bytes: int, shared_bytes: int) -> Slot:
