@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import fcntl
 import os
@@ -16,6 +15,7 @@ import traceback
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
+from nbdist.host.chatter import Decoder
 from nbdist.host.preparation import own_address
 from nbdist.wire.launch import RUNNING_ITEM, HostSpec, RankSpec
 from nbdist.wire.messages import Died, Logs, Printed, Reply, Request
@@ -66,9 +66,8 @@ class Child:
         theirs.close()
         for fd in (their_out, their_err, their_logs, their_lifeline, their_crashes):
             os.close(fd)
-        decoder = codecs.getincrementaldecoder("utf-8")
         self.pipes = {out: "stdout", err: "stderr", logs: "logs"}
-        self._decoders = {out: decoder("replace"), err: decoder("replace")}
+        self._decoders = {out: Decoder(), err: Decoder()}
         self.events.setblocking(False)
         self._readable = select.poll()
         for fd in self.pipes:
