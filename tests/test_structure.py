@@ -76,7 +76,7 @@ def test_every_imported_package_is_declared():
     text = (ROOT / "pyproject.toml").read_text().partition("[tool.")[0]
     listed = re.findall(r'"([\w.-]+>=[^"]+)"', text.partition("\ndependencies")[2])
     declared = {canonicalize_name(Requirement(line).name) for line in listed}
-    providers = importlib.metadata.packages_distributions()
+    providers = {"zmq": ["pyzmq"], **importlib.metadata.packages_distributions()}  # For 3.10.
     imported = {target.split(".")[0] for tree in MODULES.values() for target in imports(tree)}
     undeclared = {
         package

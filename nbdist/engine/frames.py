@@ -28,6 +28,14 @@ def stacks(threads: Iterable[threading.Thread]) -> dict[threading.Thread, list[F
         return {t: with_callers(tops[t.ident]) for t in threads if t.ident in tops}
 
 
+def ended(values: list[Any]) -> list[Any]:
+    """Without the frames that run. Only Python 3.10 shows the collector what those hold."""
+    if sys.version_info >= (3, 11):
+        return values
+    running = {id(frame) for stack in stacks(threading.enumerate()).values() for frame in stack}
+    return [value for value in values if id(value) not in running]
+
+
 def with_callers(frame: FrameType) -> list[FrameType]:
     """Outermost first."""
     frames = [frame]

@@ -66,7 +66,8 @@ def test_under_torchrun_it_runs_in_place(weights):
         [*command, script.__file__], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    rows = [json.loads(line) for line in sorted(done.stdout.splitlines())]
+    lines = sorted(line for line in done.stdout.splitlines() if "{" in line)  # gloo may print too.
+    rows = list(map(json.loads, lines))
     assert [(ranks, result["place"], result["weights"]) for _, ranks, result in rows] == 2 * [
         ([0], [0, 0, 0, 2], weights),
         ([1], [1, 1, 1, 2], weights),

@@ -25,6 +25,7 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbdist.engine import frames
 from nbdist.engine.groups import heap
 from nbdist.engine.memory import graphs
 from nbdist.engine.memory.blocks import Block, blocks
@@ -178,9 +179,11 @@ class Walk:
         if sort is Sort.SAVED:
             values = values if self._trust is Trust.ALL else []
             return self._take_saved(account, chain.from_iterable(map(graphs.contents, values)))
-        if sort is Sort.FRAME and through is None:
-            self._frames.append((account, get_referents(*values)))
-            return []
+        if sort is Sort.FRAME:
+            values = frames.ended(values)
+            if through is None:
+                self._frames.append((account, get_referents(*values)))
+                return []
         held = get_referents(*values)
         if sort is Sort.PLAIN:
             account.sizes[HOST, through or Part.OBJECTS] += _python_size(values)
