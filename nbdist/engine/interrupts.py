@@ -97,6 +97,7 @@ class Interrupts:
         is_native_exit = event == "c_call" and getattr(function, "__name__", "") in _TIDYING
         is_ours = is_plumbing(frame.f_code.co_filename)  # Such as the handler, as it returns.
         if self._allowed and not (is_ours or is_native_exit or _is_tidying(frame)):
+            self._prepare_to_stop()  # An abort may have freed the tidying since the signal.
             self._stop()
 
     def _prepare_to_stop(self) -> None:
