@@ -61,13 +61,14 @@ class Record:
     time: float
     names: tuple[str, ...]  # Of what it holds.
     steps: int | None  # Of its busiest optimizer.
+    # By rank, plain variables that it does not restore and that a rollback should name.
+    numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     # Only for one that was taken after a death:
     digest: bytes = b""
     restored: bool = False
     source: str = ""  # The user's snapshot that it is, kept from being replaced.
     lent: Mapping[str, bytes] = field(default_factory=dict)  # What may have been one rank's own.
     lender: int = 0
-    numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)  # Each survivor's.
     due: tuple[str, ...] = ()  # The schedulers that had yet to follow their optimizer's last step.
 
     @property

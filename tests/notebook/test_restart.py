@@ -49,7 +49,10 @@ def test_new_ranks_follow_the_notebook_and_find_the_snapshots(kernel):
     assert restart(kernel) == (True, "")
     found = "'marker' in globals(), lr, os.environ['MINE'], os.path.basename(os.getcwd())"
     assert kernel.ranks(found) == [(False, 3, "x", "lib")] * 2
-    assert "stopped" in kernel.run("old.run(print)", "NbdistError").traceback
+    assert (
+        "stopped by a restart; make its views"
+        in kernel.run("old.run(print)", "NbdistError").traceback
+    )
     kernel.run(f"%%prun\n{make.format(0)}")
     kernel.run("%nbdist rollback kept")
     assert kernel.ranks("model.weight.item()") == [1, 2]

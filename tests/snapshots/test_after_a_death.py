@@ -330,6 +330,11 @@ scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)"""
     training.on_ranks(f"{build}\ntrain({STATE}, 2)")
     trained = kernel.ranks(bias := "model.module[0].bias.tolist()")
     error = training.kill(1)
+    assert "What is not sharded, and only that" in error
+    assert (
+        "roll back if the death's error said so"
+        in training.on_ranks("model", "RankError").traceback
+    )
     training.on_ranks(build)
     kernel.run(re.search(r"%nbdist rollback \S+", error)[0])
     assert kernel.ranks(bias) == trained

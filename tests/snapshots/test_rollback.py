@@ -493,3 +493,38 @@ for trial in range(3):
     optimizer.param_groups[0]["lr"] = {rate}
     train({STATE}, 1)""").stderr
     assert words in said and bool(said) == bool(words)
+
+
+@pytest.mark.parametrize("line", ["%nbdist rollback", "%%prun\nnbdist.rollback()"])
+@pytest.mark.parametrize(
+    "holder, counter",
+    [("Warmup(optimizer)", "warmup._step"), ("dict(inner=optimizer, at=2)", "warmup['at']")],
+)
+def test_the_counter_of_a_scheduler_with_no_state_dict_is_named(
+    kernel, training, line, holder, counter
+):
+    training.build()
+    training.on_ranks(f"""
+class Warmup:
+    def __init__(self, optimizer): self.optimizer, self._step, self.length = optimizer, 2, 10
+warmup, unrelated = {holder}, dict(at=2)""")
+    kernel.run("%nbdist snapshot")
+    assert "counters" not in told(kernel.run(line))
+    training.on_ranks(f"{counter} += 5; unrelated['at'] += 5")
+    assert f"at the snapshot were: {counter} = 2. " in told(kernel.run(line))
+    kernel.run("%nbdist snapshot --only model,warmup")
+    training.on_ranks(f"{counter} += 5")
+    assert "counters" not in told(kernel.run(line))
+    assert set(kernel.ranks(counter)) == {7}
+
+
+def told(cell):
+    return cell.stdout + cell.stderr
+
+
+def test_a_group_that_was_added_later_is_asked_for(kernel, training):
+    build = "model = network(); optimizer = torch.optim.SGD(model[0].parameters(), lr=1)"
+    add = "optimizer.add_param_group({'params': model[3].parameters(), 'lr': 2})"
+    training.on_ranks(f"{build}\n{add}\nnbdist.snapshot()\n{build}")
+    assert "add_param_group again" in kernel.run("%nbdist rollback", "UsageError").stderr
+    training.on_ranks(f"{add}\nnbdist.rollback()")

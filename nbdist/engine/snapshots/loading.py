@@ -52,6 +52,11 @@ _RANDOM_LOST = (
     "the random state was lost with the old process, and stays as it is. If the ranks must draw "
     "the same numbers, as to share out one shuffle, seed them all again"
 )
+_AT_THE_DEATH = "these numbers are not restored, and at the death were: {}"
+_COUNTED_ON = (
+    "these counters are not restored, and at the snapshot were: {}. If they set the learning rate, "
+    "set them back. A snapshot keeps those of an object that `only` names"
+)
 _MOVED_ON = "`{name}` is another model by now, and stays as it is. The saved one is `{place}`"
 
 
@@ -175,7 +180,7 @@ class Rollback:
             notes.append(_RANDOM_LOST)
         notes += self._record.unfinished([entry.name for entry in chosen])
         if reset := self._numbers_reset():
-            notes.append(f"these numbers are not restored, and at the death were: {reset}")
+            notes.append((_AT_THE_DEATH if self._record.digest else _COUNTED_ON).format(reset))
         if only is None and (others := self._others()):
             notes.append(f"the snapshot does not have {list_names(others)}")
         return Finding([entry.name for entry in chosen], asked, problems, notes, bool(skipped))

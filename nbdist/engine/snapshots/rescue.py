@@ -176,9 +176,9 @@ def _save(
             capture.random = b""
         slot, _ = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
         name = team.catalog.next_automatic_name()
-        record = Record(name, slot, time.time(), names, max(first.steps, default=None), digest)
-        numbers = {rank: holdings[rank].numbers for rank in kept}
-        record = replace(record, numbers=numbers, due=first.due, lent=unsure, lender=kept[0])
+        numbers, steps = {r: holdings[r].numbers for r in kept}, max(first.steps, default=None)
+        record = Record(name, slot, time.time(), names, steps, numbers, digest)
+        record = replace(record, due=first.due, lent=unsure, lender=kept[0])
     team.publish(team.catalog.with_record(record))
     lines = [
         f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",

@@ -50,6 +50,7 @@ class Look(NamedTuple):
     notes: list[str]
     samples: dict[str, bytes]
     last_alike: list[str]
+    counters: dict[str, float]
 
 
 def take(
@@ -72,7 +73,17 @@ def take(
         capture.notes += _left_out(scope, capture) if only is None else ()
         samples = capture.samples() if shares_a_host else {}
         names = [entry.name for entry in capture.entries]
-        return Look(names, capture.joint, lost, capture.steps, capture.notes, samples, writer.alike)
+        counters = shadows.counters(scope) if only is None else {}
+        return Look(
+            names,
+            capture.joint,
+            lost,
+            capture.steps,
+            capture.notes,
+            samples,
+            writer.alike,
+            counters,
+        )
 
     looks = team.together(look)
     _refuse_a_part(looks)
@@ -91,7 +102,8 @@ def take(
     if slot is None or writer.alike != likely:
         slot, _ = write(team, writer, capture, writer.alike)
     known.pop(slot.number, None)
-    record = Record(name, slot, time.time(), names, looks[0].steps)
+    numbers = {rank: own.counters for rank, own in enumerate(looks)}
+    record = Record(name, slot, time.time(), names, looks[0].steps, numbers=numbers)
     team.publish(team.catalog.with_record(record))
     remember(known.setdefault(slot.number, {}), capture.models.items())
     return Report(record, team.gather_notes([own.notes for own in looks]))

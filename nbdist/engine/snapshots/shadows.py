@@ -43,6 +43,16 @@ def numbers(scope: Scope) -> dict[str, float]:
     }
 
 
+def counters(scope: Scope) -> dict[str, float]:
+    """The whole numbers beside an optimizer, as in a scheduler that was written by hand."""
+    optimizers = {id(state.unwrap(found.value)) for found in scope.named.of(state.Kind.OPTIMIZER)}
+    parts = [own for own in _candidates(scope) if own[0] != own[1]]
+    holders = {variable for variable, _, value in parts if id(state.unwrap(value)) in optimizers}
+    return {
+        name: value for variable, name, value in parts if variable in holders and type(value) is int
+    }
+
+
 def _candidates(scope: Scope) -> Iterator[tuple[str, str, Any]]:
     """Each variable and what is directly in it, with the variable's name and its own."""
     for name, value in scope.variables.items():
