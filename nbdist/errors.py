@@ -6,6 +6,7 @@ import contextlib
 import csv
 import functools
 import glob
+import inspect
 import os
 import sys
 import sysconfig
@@ -64,6 +65,19 @@ def render(error: BaseException, tb: TracebackType | None) -> list[str]:
     frames = [frame for frame in frames if "run_cell_magic" not in (frame.line or "")]
     lines = "".join(traceback.format_list(frames)).splitlines()
     return [*lines, *f"\x1b[31m{type(error).__name__}\x1b[0m: {error}".splitlines()]
+
+
+def clear_our_frames(error: BaseException | None) -> None:
+    """IPython keeps tracebacks until a full collection, and with them what our frames held."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            may_go_on = frame.f_code.co_flags & inspect.CO_COROUTINE
+            if is_plumbing(frame.f_code.co_filename) and not may_go_on:
+                with contextlib.suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+        error = error.__context__
 
 
 class NbdistError(Exception):

@@ -7,6 +7,7 @@ import inspect
 import traceback
 from typing import Any
 
+from nbdist.errors import clear_our_frames
 from nbdist.notebook import hints
 from nbdist.notebook.auto import Auto, drop_local, local
 from nbdist.notebook.defaults import Nbdist
@@ -61,9 +62,14 @@ def load(shell: Any) -> None:
         ("pre_run_cell", auto.before_cell),
         ("post_run_cell", auto.after_cell),
         ("post_run_cell", hints.explain_name_error),
+        ("post_run_cell", _release_data),
     ):
         shell.events.register(event, callback)
         undo.callback(shell.events.unregister, event, callback)
+
+
+def _release_data(result: Any) -> None:
+    clear_our_frames(result and result.error_in_exec)
 
 
 def _skip_prefilter(lines: list[str]) -> list[str]:

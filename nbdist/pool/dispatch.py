@@ -10,7 +10,6 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -96,7 +95,7 @@ class Dispatcher:
         named = {"the function": function, **names}
         encoder = codec.encode((function, positional, plain), named, self.namespace)
         console = console or self.console(ranks)
-        with _showing_progress(console):
+        with _packing(console):
             common = Package(encoder.buffers())
         usage = usage_of(encoder, Usage(may_read=set(reads)))
         models = list(map(weakref.ref, encoder.models)) if passes_local_rank else []
@@ -156,7 +155,7 @@ class Dispatcher:
             raise NbdistError(self._cluster.broken)
         ranks = [rank for rank in runs if rank != ANY_RANK]
         now = self.would_look(now, background=background)
-        with _showing_progress(console):
+        with _packing(console):
             plan = self.names.plan(
                 ranks,
                 usage,
@@ -350,8 +349,13 @@ class Dispatcher:
         return PerRank(values, outcome.ranks)
 
 
-def _showing_progress(console: Transcript) -> AbstractContextManager[None]:
-    return reporting(lambda moved, total: console.status(transfer_status(moved, total)))
+@contextlib.contextmanager
+def _packing(console: Transcript) -> Iterator[None]:
+    try:
+        with reporting(lambda moved, total: console.status(transfer_status(moved, total))):
+            yield
+    except KeyboardInterrupt:  # To show our frames, IPython would hold on to the data in them.
+        raise interruption("it was interrupted before anything was sent") from None
 
 
 def _argument_name(place: int | str) -> str:

@@ -18,7 +18,14 @@ from typing import Any
 from nbdist.cluster import loop
 from nbdist.cluster.roster import Roster
 from nbdist.engine import mapping
-from nbdist.errors import NbdistError, RankDiedError, RankError, TimeLimitError, interruption
+from nbdist.errors import (
+    NbdistError,
+    RankDiedError,
+    RankError,
+    TimeLimitError,
+    clear_our_frames,
+    interruption,
+)
 from nbdist.names.reads import Usage
 from nbdist.pool.batching import BATCH_SECONDS, Pace
 from nbdist.pool.dispatch import Dispatcher, usage_of
@@ -122,6 +129,7 @@ class Map:
             self._cancel(self._batches)
             raise
         except BaseException as error:
+            clear_our_frames(error)
             self._dispatcher.names.call_raised()
             self._stop(Cause.TIME_LIMIT if isinstance(error, TimeLimitError) else Cause.UNWANTED)
             if isinstance(error, KeyboardInterrupt):
@@ -129,6 +137,7 @@ class Map:
             raise
         finally:
             self._batches.clear()
+            self._source, self._installer = None, Package(())
             loop.soon(self._cluster.tell_living, m.Forget(self._key))
             self._console.close()
 

@@ -195,8 +195,12 @@ class Package:
             end += len(buffer)
         fill = partial(_fill, advance=_counter(sum(map(len, buffers))))
         if len(contents) > 2:
-            with ThreadPoolExecutor(_WRITERS) as writers:
-                self.segments = list(writers.map(fill, contents))
+            writers = ThreadPoolExecutor(_WRITERS)
+            try:  # After a stop, the closure of its `map` would keep the segments in a traceback.
+                futures = list(map(partial(writers.submit, fill), contents))
+                self.segments = [future.result() for future in futures]
+            finally:
+                writers.shutdown(cancel_futures=True)
         else:
             self.segments = list(map(fill, contents))
         for index, buffer in lent.items():
