@@ -7,22 +7,49 @@ import importlib
 import os
 import site
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 
-class Installation:
-    """As it is when this is made."""
+class _Misses:
+    """The last finder, so it hears of the packages that no other has."""
 
     def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if path is None:
+            self.names.add(name)
+
+    def find_distributions(self, context: Any) -> Iterable[Any]:
+        if context.name:
+            self.names.add(context.name.replace("-", "_"))
+        return ()
+
+
+@contextlib.contextmanager
+def noting_misses() -> Iterator[set[str]]:
+    """torch looks for optional packages, such as optree, only as it is imported."""
+    sys.meta_path.append(finder := _Misses())
+    try:
+        yield finder.names
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class Installation:
+    """As it is when this is made. `missed` has the packages that were looked for in vain."""
+
+    def __init__(self, missed: Iterable[str] = ()) -> None:
         files = {name: _file_of(name) for name in list(sys.modules)}
         self._packages = {
             name: file
             for name, file in files.items()
             if file and "." not in name and name not in sys.stdlib_module_names
         }
+        self._packages |= {name: os.devnull for name in missed if not PathFinder.find_spec(name)}
         self._hooks = _start_up_hooks()
         loaded = {*files.values(), *_native_libraries(), *self._hooks} - {""}
         self._stamps = {file: _stamp(file) for file in loaded}

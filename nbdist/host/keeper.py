@@ -30,7 +30,7 @@ import zmq
 from nbdist.devices.readings import Sampler
 from nbdist.host.beacon import Beacon, knock
 from nbdist.host.child import Child, open_descriptors
-from nbdist.host.installation import Installation
+from nbdist.host.installation import Installation, noting_misses
 from nbdist.host.preparation import check_way_back, no_way_back, own_address, prepare
 from nbdist.host.vault import Vault, VaultRequest
 from nbdist.wire import messages as m
@@ -57,8 +57,9 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGIO)
 class Keeper:
     def __init__(self, spec: HostSpec) -> None:
         self._spec = spec
-        self._hello = prepare(spec)
-        self._installation = Installation()
+        with noting_misses() as missed:
+            self._hello = prepare(spec)
+        self._installation = Installation(missed - sys.modules.keys())
         self._inherited = open_descriptors()
         self._beacon = None
         if spec.owner_pid is None and not self._hello.error:

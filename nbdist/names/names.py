@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple
@@ -94,6 +94,9 @@ class Names:
         self._told_seeds: set[tuple[str, int]] = set()  # With their functions.
         for source in getattr(self._shell, "user_ns", {}).get("_ih", [])[-_HISTORY:-1]:
             self._trail.read(source)
+
+    def leave_alone(self, variables: Collection[str]) -> None:
+        self._surroundings.leave_alone(variables)
 
     def adopt(self, ranks: Mapping[int, Introduction]) -> None:
         """Start against ranks that hold an earlier notebook's names. All of ours count as later.

@@ -41,9 +41,15 @@ class Following:
     def __init__(self, first: Setting, *, local: bool) -> None:
         self._first, self._local = first, local
         self._grad_mode = first.switches[switches.GRAD_MODE]
-        self._sent: defaultdict[int, dict[int, Setting]] = defaultdict(lambda: {0: first})
+        self._sent: defaultdict[int, dict[int, Setting]] = defaultdict(lambda: {0: self._first})
         # Nothing changes within an epoch, since no notebook code runs.
         self.wanted = functools.lru_cache(maxsize=1)(self._read)
+
+    def leave_alone(self, variables: Collection[str]) -> None:
+        """The ranks were started with their own values, which only a later change replaces."""
+        keys, now = set(map(os.fsencode, variables)), setting_now().env
+        env = {key: value for key, value in self._first.env.items() if key not in keys}
+        self._first = self._first._replace(env=env | {key: now[key] for key in keys & now.keys()})
 
     def _read(self, epoch: int, is_cell: bool) -> Setting:
         """A function may be called inside `torch.no_grad()`, so only a cell takes the grad mode."""

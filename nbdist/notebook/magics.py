@@ -119,7 +119,7 @@ class Commands:
                                 --sbatch='--more=options'
                                 to outlive the kernel: --name NAME, --idle TIME or never
               stop [NAME]       end it
-              restart           new ranks on the same devices, without their variables
+              restart           new ranks on the same devices; only the snapshots stay
               auto on|off       run every cell on the pool; %%local keeps one in the notebook
             Results:
               fetch NAMES       bring these from the ranks, a model whole and unwrapped

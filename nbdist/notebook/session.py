@@ -79,8 +79,8 @@ class Session:
             pool.close()  # It holds nothing any more.
         last = self.last_pool
         is_same = last and (last._request, last.name) == (request, request.name)
-        if is_same and (replace or current_pool() is None) and self._snapshots():
-            return self.restart()  # It keeps them.
+        if is_same and (replace if current_pool() else self._snapshots()):
+            return self.restart()  # It can be warm, and keeps the snapshots.
         if replace:
             request.resolve()  # A bad spec must not cost the running pool.
             self._refuse_if_left()

@@ -99,6 +99,7 @@ class DevicePool(View):
         super().__init__(cluster, dispatcher, tuple(range(len(cluster.members))), None)
         self._request = request
         self._names = dispatcher.names
+        self._names.leave_alone(request.env)
         self._names.follow_cells(True)
         self._owner = os.getpid()
         self._client: Any = None

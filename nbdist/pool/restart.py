@@ -15,7 +15,8 @@ from nbdist.wire.launch import is_launcher_variable
 _ANSWER_SECONDS = 10
 # Python, the loader, torch and the libraries under it read these as they start.
 _READ_AT_START = re.compile(
-    r"(PATH|HOME|TMPDIR|TZ|LANG)$|PYTHON|_?(LD|DYLD|LC|MALLOC|GLIBC|OMP|GOMP|KMP|MKL|NPY|NUMPY)_|"
+    r"(PATH|HOME|TMPDIR|TE?MP|TZ|LANG)$|PYTHON|"
+    r"_?(LD|DYLD|LC|MALLOC|GLIBC|OMP|GOMP|KMP|MKL|NPY|NUMPY)_|"
     r"OPENBLAS|(PY)?TORCH|ATEN|C10|(ONE)?DNN|CU(DA|BLAS|DNN)|NVIDIA|NCCL|GLOO|TRITON|TQDM|NBDIST"
 )
 # Libraries set these themselves when they are imported.

@@ -1,12 +1,15 @@
 """A restart forks new ranks from the running keeper, unless a fresh one would differ."""
 
+import contextlib
+import importlib.metadata
+import importlib.util
 import os
 import sys
 
 import psutil
 import pytest
 
-from nbdist.host.installation import Installation
+from nbdist.host.installation import Installation, noting_misses
 from tests.kernel import Kernel
 from tests.named.helpers import until
 
@@ -128,6 +131,43 @@ def test_a_package_that_now_comes_first_on_the_path_is_a_change(tmp_path):
     assert installation.find_change(sys.path) == ""
     (tmp_path / "psutil.py").touch()
     assert installation.find_change([str(tmp_path), *sys.path]) == str(tmp_path / "psutil.py")
+
+
+@pytest.mark.parametrize("look", [importlib.util.find_spec, importlib.metadata.version])
+def test_a_package_that_was_looked_for_in_vain_is_a_change_once_it_is_there(tmp_path, look):
+    with noting_misses() as missed, contextlib.suppress(ImportError):
+        look("optional_one")
+    installation, path = Installation(missed), [*sys.path, str(tmp_path)]
+    (tmp_path / "unrelated.py").touch()
+    assert installation.find_change(path) == ""
+    (tmp_path / "optional_one.py").touch()
+    assert installation.find_change(path) == str(tmp_path / "optional_one.py")
+
+
+def test_a_package_that_torch_can_use_makes_it_cold(kernel):
+    (package := kernel.folder / "lib" / "opt_einsum.py").touch()
+    warm, said = restart(kernel)
+    package.unlink()
+    assert not warm and "opt_einsum.py has changed" in said
+
+
+def test_the_flags_that_started_the_pool_hold_after_any_restart(new_kernel):
+    kernel = new_kernel()
+    kernel.run(START.replace("--cpus 2", "--cpus 2 --env SEED=1"))
+    kernel.run("%env SEED=2")
+    assert kernel.ranks("os.environ['SEED']") == ["2", "2"]
+    assert restart(kernel) == (True, "")
+    assert kernel.ranks("os.environ['SEED']") == ["1", "1"]
+    kernel.run("%env TMP=.")
+    assert "TMP has changed" in restart(kernel)[1]
+    assert kernel.ranks("os.environ['SEED']") == ["1", "1"]
+
+
+def test_restart_as_a_flag_is_warm_on_the_same_devices(kernel):
+    restart(kernel)
+    (keeper,) = set(kernel.ranks("marker = 1; os.getppid()"))
+    found = kernel.ranks("os.getppid(), 'marker' in globals()", "--cpus 2 --restart")
+    assert found == [(keeper, False)] * 2 and kernel.eval("list(pool.run(int))") == [0, 1]
 
 
 def test_a_cold_restart_in_a_deleted_folder_is_refused_and_costs_nothing(kernel):
