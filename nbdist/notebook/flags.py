@@ -18,11 +18,14 @@ from nbdist.values.durations import UNITS, to_seconds
 
 # What word processors and chat programs make of hyphens.
 _LONG_DASH = "[\u2010-\u2015\u2212]"
+# The nearest spelling of these is `restart` or `resume`, which do something else.
+_SYNONYMS = dict.fromkeys(("restore", "revert", "recover", "undo"), "rollback")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     choices = list(known)
-    near = difflib.get_close_matches(word, choices, 1)
+    meant = _SYNONYMS.get(word)
+    near = [meant] if meant in choices else difflib.get_close_matches(word, choices, 1)
     return f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(choices)}."
 
 

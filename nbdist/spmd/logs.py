@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import Any, TextIO
 
 from nbdist.spmd import context
@@ -15,6 +16,8 @@ def log(step: float | None = None, **values: Any) -> None:
     convert = _as_float if record is None else _unless_on_a_gpu
     at = None if step is None else convert("step", step)
     numbers = {name: convert(name, value) for name, value in values.items()}
+    if not values and not isinstance(step, int | None):
+        warnings.warn("log took this number for the step. Name it: log(loss=loss)", stacklevel=2)
     if record is not None:
         record(at, numbers)
     else:

@@ -23,4 +23,5 @@ def copied(batch: Any) -> Any:
     if not is_plain or batch.nbytes < MAPPED_BYTES:
         return batch.detach().clone()
     memory = torch.frombuffer(ring.borrow(batch.nbytes), dtype=batch.dtype)
-    return memory.view(batch.shape).copy_(batch.detach())
+    order = torch.empty_like(batch, device="meta").stride()  # Such as channels last.
+    return memory.as_strided(batch.shape, order).copy_(batch.detach())

@@ -323,9 +323,11 @@ def read(_): return SEED + (START < 0)"""
 
 
 def test_a_file_that_was_edited_before_the_ranks_imported_it_is_told(kernel):
-    kernel.run(write(kernel, "import train as last", train="def read(_): return 1"))
-    kernel.run("_ = __import__('pathlib').Path(last.__file__).write_text('def read(_): return 22')")
-    assert "imported another version" in kernel.run("pool.run(last.read)").stderr
+    kernel.run(write(kernel, "import train as last", train="N = 1\ndef read(_): return N"))
+    edited = "N = 22\ndef read(_): return N"
+    kernel.run(f"_ = __import__('pathlib').Path(last.__file__).write_text({edited!r})")
+    said = kernel.run("pool.run(last.read)").stderr
+    assert "imported another version" in said and "last.N" not in said
     quietly(kernel, "importlib.reload(last)\nassert pool.run(last.read) == [22, 22]")
 
 

@@ -83,6 +83,7 @@ def test_ways_to_write_flags(kernel, flags):
     ("line", "message"),
     [
         ("%%prun --gpu 4", "Did you mean --gpus?"),
+        ("%nbdist restore warm", "Did you mean rollback?"),
         ("%%prun -gpus 4", "Did you mean --gpus?"),
         ("%%prun --gpus 0", "`--gpus 0,`"),
         ("%%prun --gpus four", "four"),

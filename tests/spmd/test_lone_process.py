@@ -89,6 +89,11 @@ def test_log_prints_until_bound(capsys):
     assert nbdist.get_device() == torch.device("meta")
 
 
+def test_a_loss_without_a_name_is_told():
+    with pytest.warns(UserWarning, match=r"log\(loss=loss\)"):
+        nbdist.log(torch.tensor(0.5))
+
+
 def test_nothing_waits_in_a_map_item():
     waits = [getattr(nbdist, name)(pytest.fail) for name in WAITING]
     waits += [nbdist.all_gather, nbdist.all_reduce, nbdist.broadcast, nbdist.resync]

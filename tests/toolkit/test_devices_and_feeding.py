@@ -100,3 +100,9 @@ def test_bad_batches_are_named(pool):
             pool.feed_parallel([batch, batch])
     with pytest.raises(ValueError, match="cannot collate"):
         pool.feed_parallel([[(np.ones(2), 0), (np.ones(3), 1)], [1]])
+
+
+def test_a_large_batch_from_an_iterator_keeps_its_order_in_memory(pool):
+    batch = torch.randn(4, 3, 200, 200).to(memory_format=torch.channels_last)
+    for fed in pool.run(lambda _, x: x, pool.feed_parallel(iter([batch, batch]))):
+        assert fed.stride() == batch.stride() and torch.equal(fed, batch)

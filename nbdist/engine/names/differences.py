@@ -39,11 +39,16 @@ def notes(request: Run, changed: Collection[str]) -> list[str]:
     # A rank may well have set one to the value that it had, as rank 0 does with `RANK = 0`.
     unset = request.watch.withheld if all(map(_is_unset, request.watch.withheld)) else ()
     found = [_WITHHELD.format(name=scopes.shown(n)) for n in unset]
+    edited = set()  # The advice on a variable of these would undo the edit.
     for name, expected in sorted(request.watch.expected.items()):
         if module := as_imported.modules.get(name):
             differs = not module.is_late and _digest(module.source) != expected
-            if differs and module.modified == scopes.modification_time(name):
-                found += [] if request.reloading.everything else [_SOURCE.format(name=name)]
+            is_newest = module.modified == scopes.modification_time(name)
+            if differs and is_newest and not request.reloading.everything:
+                found.append(_SOURCE.format(name=name))
+                edited.add(name)
+        elif name.partition(":")[0] in edited:
+            continue
         elif (first := as_imported.first(name)) and first.digest not in (None, expected):
             is_same = as_imported.digest(scopes.look_up(name, {})) == expected
             if not (is_same or name in changed or is_per_process(name)):
