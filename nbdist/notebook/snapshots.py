@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import time
+from collections.abc import Iterator
 
+from nbdist.errors import interruption
 from nbdist.notebook import flags
 from nbdist.pool.device_pool import DevicePool
 from nbdist.values.durations import in_words
@@ -17,14 +20,16 @@ def take(pool: DevicePool, words: list[str]) -> None:
     if set(words[:1]) & set(flags.SNAPSHOTS.flags):
         return manage(pool, words)
     options = flags.SNAPSHOT.read(words)
-    report = pool._control.take_snapshot(options.name, _only(options))
+    with _whole_or_not("snapshot", "%nbdist snapshots shows which"):
+        report = pool._control.take_snapshot(options.name, _only(options))
     size = in_units(report.record.slot.size)
     return _show(report, f"Snapshot `{report.record.name}` ({size}) has")
 
 
 def roll_back(pool: DevicePool, words: list[str]) -> None:
     options = flags.ROLLBACK.read(words)
-    report = pool._control.roll_back(options.name, _only(options))
+    with _whole_or_not("rollback", "run it again to be sure"):
+        report = pool._control.roll_back(options.name, _only(options))
     _show(report, f"Snapshot `{report.record.name}`, from {_age(report.record)}, restored")
     print("Other variables, such as a step counter, and a loader's position stay as they are.")
 
@@ -49,6 +54,15 @@ def manage(pool: DevicePool, words: list[str]) -> None:
     print(table([("name", "taken", "size", "holds"), *rows]) if rows else "There is no snapshot.")
     if catalog.spare:
         print(f"{in_units(catalog.spare.size)} more is kept for the next, until one is dropped.")
+
+
+@contextlib.contextmanager
+def _whole_or_not(what: str, way: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        text = f"the {what} was interrupted. It was made whole or not at all; {way}"
+        raise interruption(text) from None
 
 
 def _only(options: argparse.Namespace) -> str | None:

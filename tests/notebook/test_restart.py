@@ -57,7 +57,7 @@ def test_new_ranks_follow_the_notebook_and_find_the_snapshots(kernel):
         in kernel.run("old.run(print)", "NbdistError").traceback
     )
     kernel.run(f"%%prun\n{make.format(0)}")
-    kernel.run("%nbdist rollback kept")
+    assert not kernel.run("%%prun\nnbdist.rollback('kept')").stderr
     assert kernel.ranks("model.weight.item()") == [1, 2]
     assert kernel.eval("pool.client[:].apply_sync(os.getpid)") == kernel.ranks("os.getpid()")
 

@@ -481,6 +481,7 @@ def test_only_says_that_a_loop_variable_has_moved_on(kernel, training):
         ("pass", "random.random()", "drew the same random numbers"),
         ("torch.manual_seed(10 + trial)", "0.1", "undid torch's new seed"),
         ("pass", "0.1 * (trial + 1) + 0 * random.random()", ""),
+        ("pass", "0.1 + 0 * torch.manual_seed(10 + trial).initial_seed()", ""),
     ],
 )
 def test_a_search_whose_trials_a_rollback_makes_equal_is_told(training, before, rate, words):

@@ -16,6 +16,7 @@ import torch
 
 from nbdist.engine import seeding
 from nbdist.engine.snapshots import trainers
+from nbdist.engine.snapshots.bindings import Bindings
 from nbdist.engine.snapshots.packing import Pickled, Table, Target, is_storable
 from nbdist.engine.snapshots.scope import (
     GENERATOR,
@@ -35,6 +36,8 @@ from nbdist.errors import SpecError
 from nbdist.wire.survey import fingerprint
 
 WEIGHT, STATE, GROUP = "weight", "state", "group"  # The first word of an optimizer's keys.
+_WATCHED_BYTES = 1 << 20
+_FEW = 4096
 Outline = list[tuple[tuple[str, str] | None, tuple[int, ...] | None]]
 
 
@@ -48,6 +51,7 @@ class Entry(NamedTuple):
     tensors: dict[Any, int]
     rest: Pickled
     is_vital: bool = False  # A model that an optimizer trains, or that the user named.
+    bindings: Bindings = ()  # Of a plain variable.
 
 
 class SavedModel(NamedTuple):
@@ -55,6 +59,7 @@ class SavedModel(NamedTuple):
     had_gradients: bool
     is_new: bool  # Its DDP has yet to take a step.
     sends_buffers: bool  # Its DDP's next pass starts from rank 0's.
+    unsaved: dict[tuple[str, tuple[int, ...]], bytes]  # As from `unsaved_buffers`.
 
 
 class SavedOptimizer(NamedTuple):
@@ -113,6 +118,11 @@ class Capture:
         """They tell most entries that differ apart, at no cost."""
         return {name: self.table.sample(own[-1]) for name, own in self.comparable.items()}
 
+    def has_nan(self) -> bool:
+        """One spreads to all weights in a step or two, so a few tell."""
+        few = (self.table.flat(own[0])[:_FEW] for own in self.comparable.values())
+        return any(t.isnan().any() for t in few if t.is_floating_point() and t.itemsize > 1)
+
     def digests(
         self, names: Iterable[str], targets: Mapping[int, Target] | None = None
     ) -> dict[str, bytes]:
@@ -129,7 +139,8 @@ class Capture:
             owners = {k: t for k, t in tensors.items() if isinstance(t, torch.nn.Parameter)}
             if not tensors and not extra:
                 return
-            rest = SavedModel(extra, _have_gradients(core), *self._ddp_state(item.value))
+            ddp = self._ddp_state(item.value)
+            rest = SavedModel(extra, _have_gradients(core), *ddp, unsaved_buffers(core))
         elif item.kind == OPTIMIZER:
             tensors, owners, rest = self._optimizer(item.name, core)
         elif item.kind == GENERATOR:
@@ -164,6 +175,7 @@ class Capture:
                 indices,
                 pickled,
                 item.kind == MODEL and (is_named or self._scope.named.is_trained(core)),
+                self._scope.stack.bindings(item.name, item.value) if item.kind == VALUE else (),
             )
         )
 
@@ -228,6 +240,21 @@ class Capture:
             all(parameter.is_cpu for parameter in parameters),
         )
         return tensors, owners, rest
+
+
+def unsaved_buffers(model: torch.nn.Module) -> dict[tuple[str, tuple[int, ...]], bytes]:
+    """Digests of those that are not persistent, by name and shape. Large ones are masks or tables.
+
+    They are not restored, since a cache must stay in step with the attributes beside it.
+    """
+    table, found = Table(), {}
+    for path, module in model.named_modules():
+        for key in module._non_persistent_buffers_set:
+            buffer: Any = module._buffers.get(key)
+            if is_storable(buffer) and 0 < buffer.nbytes <= _WATCHED_BYTES:
+                name = f"{path}.{key}".lstrip(".")
+                found[name, tuple(buffer.shape)] = table.digest([table.add(buffer)], {})
+    return found
 
 
 def loose_weights(parameters: list[torch.Tensor], scope: Scope) -> dict[Any, Any]:

@@ -10,11 +10,12 @@ import xxhash
 
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import saving, shadows
+from nbdist.engine.snapshots.bindings import Variables
 from nbdist.engine.snapshots.entries import Capture, generator_digests
 from nbdist.engine.snapshots.loading import rollback_line
 from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.saving import Loan
-from nbdist.engine.snapshots.scope import GENERATOR, Scope, Variables, is_within
+from nbdist.engine.snapshots.scope import GENERATOR, Scope, is_within
 from nbdist.engine.snapshots.team import Team, describe
 from nbdist.engine.training import counters, state
 from nbdist.engine.training.state import Kind, Layout
@@ -23,6 +24,7 @@ from nbdist.values.durations import in_words
 from nbdist.wire.catalog import Catalog, Record, list_names, variable_of
 
 _THE_REST = "What is not sharded, and only that, can go on from the death:"
+_ANYWAY = "To go on from the death all the same:"
 _NO_SNAPSHOT = (
     "There is no snapshot to go back to. To have one next time, call nbdist.snapshot() every so "
     "many steps, or use %nbdist snapshot."
@@ -44,6 +46,7 @@ class Holding:
     numbers: Mapping[str, float] = field(default_factory=dict)
     due: tuple[str, ...] = ()  # As in a `Record`.
     generators: Mapping[str, bytes] = field(default_factory=dict)  # Digests.
+    has_nan: bool = False
 
 
 class Survey:
@@ -90,6 +93,7 @@ class Survey:
             self._numbers,
             tuple(self._due),
             self._generators,
+            capture.has_nan(),
         )
 
 
@@ -142,10 +146,18 @@ def run(team: Team, survey: Survey, replaced: Collection[int]) -> str:
         if not holdings:
             return _from_earlier(team)
         sharded = next(filter(None, (holding.sharded for holding in holdings.values())), "")
-        earlier = _from_earlier(team) or _NO_SNAPSHOT if sharded else ""
-        said = _save(team, survey.capture, holdings, replaced, tells_others=not sharded)
+        first = []  # An earlier snapshot may be the better way back.
+        if sharded:
+            first = [f"{sharded}.", _from_earlier(team) or _NO_SNAPSHOT, _THE_REST]
+        elif any(holding.has_nan for holding in holdings.values()):
+            first = [
+                "The survivors' weights hold NaN.",
+                _from_earlier(team) or _NO_SNAPSHOT,
+                _ANYWAY,
+            ]
+        said = _save(team, survey.capture, holdings, replaced, tells_others=not first)
         survey.is_saved = True
-        return f"{sharded}.\n{earlier}\n{_THE_REST}\n{said}" if sharded else said
+        return "\n".join([*first, said])
     except SpecError as error:
         earlier = _from_earlier(team) or _NO_SNAPSHOT
         return f"The survivors' training state was not saved: {error}.\n{earlier}"

@@ -33,6 +33,12 @@ from nbdist.engine.snapshots.team import describe
 from nbdist.engine.training import counters, state, wrappers
 from nbdist.errors import SpecError
 from nbdist.spmd.where import get_device, synchronize_device
+from nbdist.wire.catalog import list_names
+
+_NOT_PERSISTENT = (
+    "in `{name}`, {buffers} has changed and stays as it is, since it was registered with "
+    "persistent=False"
+)
 
 
 class Plan:
@@ -127,7 +133,11 @@ class Plan:
             self.at_finish(_clear_gradients, [tensor], False)
         saved = self._unpacker.load(entry.rest, kept)
         if name.isidentifier():
-            return self.at_finish(self._scope.assign, name, saved)
+            places, notes = self._scope.stack.places(name, saved, entry.bindings)
+            self.notes += notes
+            for home, value in places:
+                self.at_finish(home.__setitem__, name, value)
+            return None if places else self.at_finish(self._scope.assign, name, saved)
         put = functools.partial(self._scope.assign, name)  # An attribute may refuse to be set.
         return self._loads.append((name, put, self._scope.evaluate(name), saved))
 
@@ -156,6 +166,9 @@ class Plan:
         if extra:
             put = functools.partial(core.load_state_dict, strict=False)
             self._loads.append((entry.name, put, _copy_of(extra), saved.extra))
+        buffers = entries.unsaved_buffers(core) if saved.unsaved else {}
+        if moved := [key[0] for key, own in buffers.items() if saved.unsaved.get(key, own) != own]:
+            self.notes.append(_NOT_PERSISTENT.format(name=entry.name, buffers=list_names(moved)))
         self.models[entry.name] = model
         self.at_finish(_clear_gradients, state.parameters_of(core), saved.had_gradients)
         for root in filter(wrappers.is_fsdp2_root, state.submodules(core)):

@@ -30,6 +30,9 @@ _SHADOWS = (
     "the copy of a model's weights in {names} is left out. If it should go back too, as a moving "
     "average should, use --only {only}"
 )
+_ITS_NAME = (
+    "`{name}` is this snapshot's name, and the variable is left out. To save it, use --only {only}"
+)
 
 
 class Loan(NamedTuple):
@@ -71,6 +74,8 @@ def take(
         writer.start_ahead(open_parts(team, spare)[0] if spare and is_ready else None)
         capture.add_all(scope.items(only), only)
         capture.notes += _left_out(scope, capture) if only is None else ()
+        if only and name not in only and any(found.name == name for found in scope.named.found):
+            capture.notes.append(_ITS_NAME.format(name=name, only=",".join([name, *only])))
         samples = capture.samples() if shares_a_host else {}
         names = [entry.name for entry in capture.entries]
         counters = shadows.counters(scope) if only is None else {}
@@ -112,7 +117,7 @@ def take(
 def _left_out(scope: Scope, capture: Capture) -> list[str]:
     notes = [_EXECUTOR] * executor.has_replicas()
     if copies := [item.name for item in shadows.find(scope)]:
-        variables = union([(variable_of(entry.name) for entry in capture.entries), copies])
+        variables = union([map(variable_of, (*(entry.name for entry in capture.entries), *copies))])
         notes.append(_SHADOWS.format(names=list_names(copies), only=",".join(variables)))
     return notes
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from nbdist.engine.snapshots import trainers
+from nbdist.engine.snapshots.bindings import Stack, Variables
 from nbdist.engine.snapshots.packing import is_storable
 from nbdist.engine.training import counters, state
 from nbdist.engine.training.state import Kind, Layout, Named
@@ -25,7 +26,6 @@ from nbdist.wire import objects, scopes
 GENERATOR, PROGRESS, VALUE = "random generator", "trainer's progress", "value"
 MODEL, OPTIMIZER, OBJECT = Kind.MODEL.value, Kind.OPTIMIZER.value, Kind.OTHER.value
 
-Variables = dict[str, Any]
 _PLAIN_DEPTH = 3
 _NOT_STATE = (DataLoader, Dataset, Sampler, type, ModuleType, FunctionType, MethodType)
 
@@ -84,9 +84,16 @@ def _has_own_format(optimizer: Optimizer) -> bool:
 
 
 class Scope:
-    def __init__(self, homes: Sequence[Variables], hidden: Container[str], held: Container[str]):
+    def __init__(
+        self,
+        homes: Sequence[Variables],
+        hidden: Container[str],
+        held: Container[str],
+        stack: Stack | None = None,
+    ):
         """`homes` are the globals, then each function's locals. A job's locals are `held`."""
         self._homes = homes
+        self.stack = stack or Stack(homes[0])
         self.variables = {n: v for home in homes for n, v in dict(home).items() if n not in hidden}
         # An object goes by a global name if it has one, since that outlasts a function's.
         self.lasting = {

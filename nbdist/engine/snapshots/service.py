@@ -18,6 +18,7 @@ from nbdist.engine import tasks
 from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.snapshots import rescue, saving
+from nbdist.engine.snapshots.bindings import Stack
 from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
 from nbdist.engine.snapshots.parts import Writer
@@ -28,7 +29,7 @@ from nbdist.engine.snapshots.trials import Standing, Trials, watch_loads
 from nbdist.engine.steering import frames
 from nbdist.engine.steering.boundaries import callers
 from nbdist.engine.steering.hold import Hold
-from nbdist.engine.training import counters
+from nbdist.engine.training import counters, state
 from nbdist.engine.uplink import Uplink
 from nbdist.errors import SpecError, is_library, is_plumbing
 from nbdist.spmd.where import synchronize_device
@@ -37,6 +38,10 @@ from nbdist.wire.catalog import AUTOMATIC, UNNAMED, Report, read_name
 from nbdist.wire.launch import RankSpec
 
 Only = str | Iterable[str] | None
+_IN_A_STEP = (
+    "gradients that no step has used yet are left out. If they are accumulating, take the "
+    "snapshot after the optimizer's step"
+)
 
 
 class Service:
@@ -53,6 +58,7 @@ class Service:
         self._known: defaultdict[int, Known] = defaultdict(dict)  # By slot.
         self._survey: rescue.Survey | None = None
         self._trials = Trials()
+        hold.boundaries.listeners.append(self._trials.note_seed)
         counters.count_steps()
         watch_loads()
 
@@ -68,6 +74,8 @@ class Service:
             team = self._team(f"nbdist.snapshot({name!r})")
             lost = RankNames.current.lost() - scope.variables.keys()
             report = saving.take(team, self._writer, scope, name, names, lost, self._known)
+            if self._hold.boundaries.is_in_a_step and _has_gradients(scope):
+                report = replace(report, notes=(*report.notes, _IN_A_STEP))
         return self._told(report) if in_code else report
 
     def roll_back(self, name: str | None, only: Only, in_code: bool = False) -> Report:
@@ -103,7 +111,8 @@ class Service:
         """While there are no process groups, so that no `state_dict` can wait for a dead rank."""
         failed = tasks.last_failure.__traceback__ if tasks.last_failure else None
         stack = [frame for frame, _ in traceback.walk_tb(failed)][::-1]
-        functions = [self._hold.variables(), *(dict(f.f_locals) for f in _functions(stack))]
+        own = (f for f in _users(stack) if f.f_code.co_flags & inspect.CO_OPTIMIZED)
+        functions = [self._hold.variables(), *(dict(frame.f_locals) for frame in own)]
         with _plain_modes():
             owners = rescue.owners(self._new_scope([]), functions)
             self._survey = rescue.Survey(self._new_scope(owners), RankNames.current.is_touched)
@@ -133,23 +142,29 @@ class Service:
 
     @contextlib.contextmanager
     def _scope(self, stack: Iterable[FrameType]) -> Iterator[Scope]:
+        own = _users(stack)
         with (
-            frames.opened(_functions(stack)) as homes,
+            self._hold.jobs_globals(),
+            frames.opened(own) as homes,
             self._hold.jobs_random_state(),
             _plain_modes(),
         ):
-            yield self._new_scope(list(homes.values()))
+            yield self._new_scope(list(homes.values()), Stack(self._shell.user_ns, own, homes))
 
-    def _new_scope(self, functions: list[dict[str, Any]]) -> Scope:
+    def _new_scope(self, functions: list[dict[str, Any]], stack: Stack | None = None) -> Scope:
         homes = [self._shell.user_ns, *functions]
-        return Scope(homes, self._shell.user_ns_hidden, self._hold.variables())
+        return Scope(homes, self._shell.user_ns_hidden, self._hold.variables(), stack)
 
 
-def _functions(stack: Iterable[FrameType]) -> list[FrameType]:
-    """The user's, outermost first. `stack` starts with the innermost."""
+def _has_gradients(scope: Scope) -> bool:
+    optimizers = (state.unwrap(found.value) for found in scope.named.of(state.Kind.OPTIMIZER))
+    return any(p.grad is not None for own in optimizers for p in state.parameters_of(own))
+
+
+def _users(stack: Iterable[FrameType]) -> list[FrameType]:
+    """Outermost first. `stack` starts with the innermost."""
     files = ((frame, frame.f_code.co_filename) for frame in stack)
-    own = (frame for frame, file in files if not (is_plumbing(file) or is_library(file)))
-    return [frame for frame in own if frame.f_code.co_flags & inspect.CO_OPTIMIZED][::-1]
+    return [frame for frame, file in files if not (is_plumbing(file) or is_library(file))][::-1]
 
 
 @contextlib.contextmanager

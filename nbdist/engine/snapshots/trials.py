@@ -58,9 +58,15 @@ class Trials:
 
     def __init__(self) -> None:
         self._last: tuple[float, Standing] | None = None
+        self.note_seed()
+
+    def note_seed(self, *_: object) -> None:
+        """One that the process started with, or that a step has used, is no trial's new seed."""
+        self._used_seed = torch.initial_seed()
 
     def notes(self, snapshot_time: float, before: Standing, after: Standing) -> list[str]:
         last, self._last = self._last, (snapshot_time, before)
-        if before.seed != after.seed:
+        used, self._used_seed = self._used_seed, after.seed
+        if before.seed not in (after.seed, used):
             return [_RESEEDED]
         return [_REPEATED] * (last == self._last and before.generators != after.generators)

@@ -57,6 +57,7 @@ class Boundaries:
 
     def __init__(self, hold: Callable[[FrameType, int, int], None]) -> None:
         self.listeners: list[Callable[[int], None]] = []  # They get the id of what took a step.
+        self.is_in_a_step = False  # A backward pass has come since the last one.
         self._hold = hold
         self._job = _Job()
         self._counting = False
@@ -105,6 +106,7 @@ class Boundaries:
             listener(taker)
 
     def _after_step(self, taker: object, *_: Any) -> None:
+        self.is_in_a_step = False
         if torch.compiler.is_compiling():
             self._compiled_step = True  # The compiled code does this each time, with no guard.
         else:
@@ -117,6 +119,7 @@ class Boundaries:
 
     def _before_backward(self) -> None:
         if self._is_the_job():
+            self.is_in_a_step = True
             self._job.backward = {f.f_code: f.f_lasti for f in callers(sys._getframe())}
             self._count_compiled_step()
             if self._job.compiles_steps:

@@ -88,6 +88,9 @@ class Hold:
         effects = self._side_effects
         return effects.jobs_random_state() if effects else contextlib.nullcontext()
 
+    def jobs_globals(self) -> AbstractContextManager[None]:
+        return self._scope.set_aside()
+
     def keep_buffers(self) -> None:
         if self._side_effects is not None:
             self._side_effects.keep_buffers()

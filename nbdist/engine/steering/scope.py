@@ -54,6 +54,7 @@ class LookScope:
         self._namespace = namespace
         self._tell = tell
         self._made: dict[str, Any] = {}  # Marks of what looks at this job made, which is not its.
+        self._hidden: Scope = {}  # The globals whose names the job's locals have for now.
 
     def new_job(self) -> None:
         self._made = {}
@@ -70,6 +71,7 @@ class LookScope:
         own = {n for n, mark in self._made.items() if identity.is_marked(namespace.get(n), mark)}
         own -= used
         before = dict(namespace)
+        self._hidden = {name: before.get(name, _GONE) for name in homes}
         namespace.update({name: scope[name] for name, scope in homes.items()})
         shown = dict(namespace)
         try:
@@ -85,14 +87,28 @@ class LookScope:
                     _bind(namespace, name, before.get(name, _GONE))
                 elif name in homes and name in namespace:
                     homes[name][name] = namespace[name]
-            for name in homes:
-                _bind(namespace, name, before.get(name, _GONE))
+            self._swap()
+            self._hidden = {}
             if refused:
                 names = ", ".join(f"`{name}`" for name in refused)
                 self._tell(
                     f"the job keeps its own {names}. To rebind the job's, start the cell with: "
                     f"global {', '.join(refused)}"
                 )
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For code that reads the job's frames itself, and must tell its globals from them."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, value in self._hidden.items():
+            self._hidden[name] = self._namespace.get(name, _GONE)
+            _bind(self._namespace, name, value)
 
     def _lent(self, asked: Wishes, homes: dict[str, Scope]) -> set[str]:
         """The locals that a cell needs. No other may hide a global from its helpers."""
