@@ -129,7 +129,8 @@ class Map:
             self._cancel(self._batches)
             raise
         except BaseException as error:
-            clear_our_frames(error)
+            if isinstance(error, NbdistError):  # IPython shows our frames in any other.
+                clear_our_frames(error)
             self._dispatcher.names.call_raised()
             self._stop(Cause.TIME_LIMIT if isinstance(error, TimeLimitError) else Cause.UNWANTED)
             if isinstance(error, KeyboardInterrupt):

@@ -58,6 +58,53 @@ while goes_on:
     assert kernel.ranks("step - scheduler.last_epoch") == [0, 0]
 
 
+@pytest.mark.parametrize("back", ["%nbdist rollback", "%%prun --now\nnbdist.rollback(); step"])
+@pytest.mark.parametrize("call", ["def fit(step):\n    {}\nfit(0)", "step = 0\nif 1:\n    {}"])
+def test_a_held_jobs_counter_goes_back_with_its_weights(kernel, training, call, back):
+    training.build()
+    training.on_ranks("step, goes_on = -1, True")
+    loop = f"""while goes_on:
+        train({STATE}, 1)
+        step += 1
+        print("stepped", step)
+    gap = step - scheduler.last_epoch; print("gap", gap)"""
+    cell = kernel.run(f"%%prun --background\n{call.format(loop)}")
+    kernel.until(lambda: "stepped 3" in cell.stdout)
+    kernel.run(f"%nbdist snapshot --only {ONLY.replace(' ', '')}")
+    (later,) = set(kernel.ranks("step + 3", "--now"))
+    kernel.until(lambda: f"stepped {later}" in cell.stdout)
+    assert "keeps its own" not in kernel.run(back).text
+    kernel.run("%%prun --now\nglobal goes_on; goes_on = False")
+    kernel.until(lambda: re.search(r"gap \S+\n", cell.stdout))
+    assert "gap 0\n" in cell.stdout
+
+
+def test_the_step_of_a_function_that_has_returned_goes_to_its_caller(kernel, training):
+    training.build()
+    training.on_ranks(f"""
+def fit(step):
+    step += 5
+    nbdist.snapshot(only={ONLY!r})
+    return step + 3
+step = 0
+step = fit(step)""")
+    assert "fit() had 5 and its caller 0" in kernel.run("%nbdist rollback").stdout
+    assert kernel.ranks("step") == [5, 5]
+
+
+def test_callers_that_passed_it_get_it_too(kernel, training):
+    training.build()
+    code = """
+def back(step, record): nbdist.rollback(); record["at"] += 1
+def first(step, record): nbdist.snapshot(only="step, record")
+def second(step, progress):
+    back(step, progress)
+    return step, progress
+first(3, {"at": 3})
+second(6, {"at": 6})"""
+    assert kernel.ranks(code) == [(3, {"at": 4})] * 2
+
+
 def test_a_functions_step_outlasts_it_as_a_global(kernel, training):
     training.build()
     training.on_ranks("step = 7")
@@ -74,8 +121,8 @@ def test_a_for_loop_that_does_not_go_back_is_told(training, form):
         try: 1 / (step - 2)
         except ZeroDivisionError: nbdist.rollback()"""
     assert "`for` loop over `step` does not go back" in training.on_ranks(form.format(loop)).stderr
-    after = "for step in range(3): pass\nnbdist.rollback()"
-    assert not training.on_ranks(after).stderr
+    for ended in ("pass\nnbdist.rollback()", "\n    if step: nbdist.rollback(); break"):
+        assert not training.on_ranks(f"for step in range(3): {ended}").stderr
 
 
 def test_the_advice_on_a_moving_average_keeps_its_counter(kernel, training):
@@ -109,6 +156,8 @@ def test_gradients_in_the_middle_of_an_accumulation_are_told(kernel, training):
     training.on_ranks("model(torch.randn(8, 8)).sum().backward()")
     assert "no step has used" in kernel.run("%nbdist snapshot").stdout
     training.on_ranks("optimizer.step()")
+    assert "Note" not in kernel.run("%nbdist snapshot").stdout
+    training.on_ranks("model(torch.randn(8, 8)).sum().backward(); optimizer.zero_grad(False)")
     assert "Note" not in kernel.run("%nbdist snapshot").stdout
 
 

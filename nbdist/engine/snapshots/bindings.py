@@ -1,7 +1,7 @@
 """Which variable a plain name means, when the running functions have several of that name.
 
-A helper's argument or an inner loop may be called `step` too, so a value goes back to the function
-that had it.
+A helper's argument or an inner loop may be called `step` too. So each function's value goes back to
+that function, and the value of one that has returned goes to its caller.
 """
 
 from __future__ import annotations
@@ -9,21 +9,34 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import inspect
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 Variables = dict[str, Any]
-# By the function's name, outermost first: its own number, or None if it has the saved value.
-Bindings = tuple[tuple[str, float | None], ...]
 
 _GLOBAL = ""
+_SCALARS = (int, float, bool, str, type(None))  # Unrelated variables may share one.
 _ANOTHER = "`{name}` in {function}() is not the variable that was saved, and stays as it is"
+_TWO = "`{name}` is now {chosen}. At the snapshot, {function}() had {inner} and its caller {outer}"
 _IN_A_FOR = (
     "the `for` loop over `{name}` does not go back, so the steps that were undone are not made "
     "again. A `while` loop would go on from the restored value"
 )
+
+
+class Binding(NamedTuple):
+    function: str
+    number: float | None  # None if it has the saved value.
+    is_incidental: bool  # A job was held in a loop over it, which the user may not have meant.
+
+
+class Place(NamedTuple):
+    home: Variables
+    name: str
+    value: Any
 
 
 class Stack:
@@ -32,51 +45,85 @@ class Stack:
         namespace: Variables,
         frames: Sequence[FrameType] = (),
         functions: Mapping[FrameType, Variables] | None = None,
+        held: Collection[FrameType] = (),
     ) -> None:
         """`frames` are the user's, outermost first, and `functions` has their locals."""
         self._frames = frames
+        self._held = held
         self._functions = functions or {}
         self._homes = {_GLOBAL: namespace}
         for frame, own in self._functions.items():
-            self._homes.pop(frame.f_code.co_name, None)  # In a recursion, the innermost counts.
-            self._homes[frame.f_code.co_name] = own
+            self._homes.pop(self._label(frame), None)  # In a recursion, the innermost counts.
+            self._homes[self._label(frame)] = own
 
-    def bindings(self, name: str, value: Any) -> Bindings:
-        """A global that a local hides is left from an earlier cell, unless this one sets it."""
+    def bindings(self, name: str, value: Any) -> tuple[Binding, ...]:
+        """Outermost first. A hidden global is from an earlier cell, unless this one sets it."""
         found = {label: home[name] for label, home in self._homes.items() if name in home}
         if len(found) > 1 and not any(name in _globals_set(f.f_code) for f in self._frames):
             found.pop(_GLOBAL, None)
         return tuple(
-            (label, None if own is value else own)
+            Binding(label, None if own is value else own, self._loops_over(name, label, self._held))
             for label, own in found.items()
             if own is value or type(own) in (int, float)
         )
 
     def places(
-        self, name: str, value: Any, bindings: Bindings
-    ) -> tuple[list[tuple[Variables, Any]], list[str]]:
-        """Where each saved value goes, and notes. Empty if none of those functions is running."""
+        self, name: str, value: Any, bindings: Sequence[Binding]
+    ) -> tuple[list[Place], list[str]]:
+        """Where each saved value goes, and notes."""
         homes = self._homes
-        saved = {label: value if n is None else n for label, n in bindings if label in homes}
-        if not saved:
-            return [], []
-        (outer, then), notes = next(iter(saved.items())), []
+        inner = next((label for label in reversed(homes) if name in homes[label]), _GLOBAL)
+        saved, notes = self._inherited(name, value, bindings)
+        saved = saved or {inner: value}
+        outer, then = next(iter(saved.items()))
         now = homes[outer].get(name)
-        inner = next((label for label in reversed(homes) if name in homes[label]), outer)
-        if inner not in saved and inner != _GLOBAL:
+        if inner not in (*saved, _GLOBAL):
             if homes[inner][name] is now:  # It was passed on.
                 saved[inner] = then
-            elif not self._loops_over(name, inner):
+            elif not self._loops_over(name, inner, self._frames):
                 notes.append(_ANOTHER.format(name=name, function=inner))
-        if self._loops_over(name, outer) and not (type(now) is type(then) is int and now == then):
+        is_unmoved = type(now) is type(then) is int and now == then
+        if self._loops_over(name, outer, self._frames) and not is_unmoved:
             notes.append(_IN_A_FOR.format(name=name))
-        return [(homes[label], own) for label, own in saved.items()], notes
+        places = [Place(homes[label], name, own) for label, own in saved.items()]
+        return [*(Place(*own, then) for own in self._passed_from(name, outer)), *places], notes
 
-    def _loops_over(self, name: str, label: str) -> bool:
+    def _inherited(
+        self, name: str, value: Any, bindings: Sequence[Binding]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The value for each of these functions that is running."""
+        values = {own.function: value if own.number is None else own.number for own in bindings}
+        saved = {label: own for label, own in values.items() if label in self._homes}
+        if not saved or (last := bindings[-1]).function in saved:
+            return saved, []
+        heir = next(reversed(saved))
+        outer, inner = saved[heir], values[last.function]
+        saved[heir] = chosen = outer if last.is_incidental else inner
+        if type(inner) not in (int, float) or inner == outer:
+            return saved, []
+        words = {"chosen": chosen, "function": last.function, "inner": inner, "outer": outer}
+        return saved, [_TWO.format(name=name, **words)]
+
+    def _passed_from(self, name: str, function: str) -> Iterator[tuple[Variables, str]]:
+        """The callers' variables that are this function's argument."""
+        codes = (frame.f_code for frame in self._functions if self._label(frame) == function)
+        if not any(name in inspect.getargs(code).args for code in codes):
+            return
+        labels, now = list(self._homes), self._homes[function].get(name)
+        for label in labels[: labels.index(function)]:
+            for other, own in (home := self._homes[label]).items():
+                if own is now and (other == name or type(own) not in _SCALARS):
+                    yield home, other
+
+    def _label(self, frame: FrameType) -> str:
+        name: str = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+        return name if frame in self._functions else _GLOBAL
+
+    def _loops_over(self, name: str, label: str, frames: Collection[FrameType]) -> bool:
         return any(
             name in names and frame.f_lineno in lines
-            for frame in self._frames
-            if label == (frame.f_code.co_name if frame in self._functions else _GLOBAL)
+            for frame in frames
+            if self._label(frame) == label
             for names, lines in _loops("".join(linecache.getlines(frame.f_code.co_filename)))
         )
 
@@ -88,19 +135,23 @@ def _globals_set(code: CodeType) -> set[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def _loops(source: str) -> list[tuple[set[str], range]]:
-    """The variables and the lines of each `for` loop."""
+def _loops(source: str) -> list[tuple[set[str], set[int]]]:
+    """The variables of each `for` loop, and the lines after which it goes on."""
     from IPython.core.inputtransformer2 import TransformerManager
 
-    try:
+    try:  # Without the `pass`, blank lines at the start would go.
         tree = ast.parse(TransformerManager().transform_cell(f"pass\n{source}"))
     except SyntaxError:
         return []
-    return [  # The `pass` kept blank lines at the start, and moved all down by one.
-        (
-            {node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)},
-            range(loop.lineno - 1, loop.body[-1].end_lineno or 0),
-        )
-        for loop in ast.walk(tree)
-        if isinstance(loop, ast.For)
-    ]
+    found = []
+    for loop in ast.walk(ast.increment_lineno(tree, -1)):
+        if isinstance(loop, ast.For):
+            names = {node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+            exits = (n for n in ast.walk(loop) if isinstance(n, (ast.If, ast.ExceptHandler)))
+            left = (_lines(n) for n in exits if isinstance(n.body[-1], (ast.Break, ast.Return)))
+            found.append((names, _lines(loop).difference(*left)))
+    return found
+
+
+def _lines(node: ast.For | ast.If | ast.ExceptHandler) -> set[int]:
+    return set(range(node.lineno, (node.body[-1].end_lineno or 0) + 1))

@@ -16,7 +16,7 @@ import torch
 
 from nbdist.engine import seeding
 from nbdist.engine.snapshots import trainers
-from nbdist.engine.snapshots.bindings import Bindings
+from nbdist.engine.snapshots.bindings import Binding
 from nbdist.engine.snapshots.packing import Pickled, Table, Target, is_storable
 from nbdist.engine.snapshots.scope import (
     GENERATOR,
@@ -51,7 +51,7 @@ class Entry(NamedTuple):
     tensors: dict[Any, int]
     rest: Pickled
     is_vital: bool = False  # A model that an optimizer trains, or that the user named.
-    bindings: Bindings = ()  # Of a plain variable.
+    bindings: tuple[Binding, ...] = ()  # Of a plain variable.
 
 
 class SavedModel(NamedTuple):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -135,9 +136,9 @@ class Plan:
         if name.isidentifier():
             places, notes = self._scope.stack.places(name, saved, entry.bindings)
             self.notes += notes
-            for home, value in places:
-                self.at_finish(home.__setitem__, name, value)
-            return None if places else self.at_finish(self._scope.assign, name, saved)
+            for place in places:
+                self.at_finish(operator.setitem, *place)
+            return None
         put = functools.partial(self._scope.assign, name)  # An attribute may refuse to be set.
         return self._loads.append((name, put, self._scope.evaluate(name), saved))
 

@@ -92,7 +92,6 @@ class Scope:
         stack: Stack | None = None,
     ):
         """`homes` are the globals, then each function's locals. A job's locals are `held`."""
-        self._homes = homes
         self.stack = stack or Stack(homes[0])
         self.variables = {n: v for home in homes for n, v in dict(home).items() if n not in hidden}
         # An object goes by a global name if it has one, since that outlasts a function's.
@@ -123,10 +122,8 @@ class Scope:
             raise Missing(f"there is no `{name}`") from None
 
     def assign(self, name: str, value: Any) -> None:
-        if name.isidentifier():
-            next((h for h in reversed(self._homes) if name in h), self._homes[0])[name] = value
-        else:
-            exec(f"{name} = _value", {"_value": value}, self.variables)
+        """To an attribute or an item."""
+        exec(f"{name} = _value", {"_value": value}, self.variables)
 
     def aliases(self, item: Item) -> tuple[str, ...]:
         if item.kind == VALUE:

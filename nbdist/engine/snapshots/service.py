@@ -21,6 +21,7 @@ from nbdist.engine.snapshots import rescue, saving
 from nbdist.engine.snapshots.bindings import Stack
 from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
+from nbdist.engine.snapshots.packing import is_storable, local
 from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.scope import Scope, parse_names
 from nbdist.engine.snapshots.targets import Known, forget_steady
@@ -142,14 +143,16 @@ class Service:
 
     @contextlib.contextmanager
     def _scope(self, stack: Iterable[FrameType]) -> Iterator[Scope]:
-        own = _users(stack)
+        own, held = _users(stack), _users(reversed(self._hold.frames))
         with (
             self._hold.jobs_globals(),
             frames.opened(own) as homes,
             self._hold.jobs_random_state(),
             _plain_modes(),
         ):
-            yield self._new_scope(list(homes.values()), Stack(self._shell.user_ns, own, homes))
+            homes = self._hold.functions() | homes
+            running = Stack(self._shell.user_ns, [*held, *own], homes, held)
+            yield self._new_scope(list(homes.values()), running)
 
     def _new_scope(self, functions: list[dict[str, Any]], stack: Stack | None = None) -> Scope:
         homes = [self._shell.user_ns, *functions]
@@ -158,7 +161,8 @@ class Service:
 
 def _has_gradients(scope: Scope) -> bool:
     optimizers = (state.unwrap(found.value) for found in scope.named.of(state.Kind.OPTIMIZER))
-    return any(p.grad is not None for own in optimizers for p in state.parameters_of(own))
+    gradients = (p.grad for own in optimizers for p in state.parameters_of(own))
+    return any(not is_storable(own) or local(own).any() for own in gradients if own is not None)
 
 
 def _users(stack: Iterable[FrameType]) -> list[FrameType]:

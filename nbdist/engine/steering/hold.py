@@ -41,6 +41,7 @@ class Hold:
         self.boundaries = Boundaries(self._hold)
         self.was_stopped = False  # The running call was interrupted at a boundary.
         self.changed = m.Changed()  # By the last look.
+        self.frames: list[FrameType] = []  # Of the held job, outermost first.
         self._namespace = namespace
         self._interrupts = interrupts
         self._send = send
@@ -78,7 +79,7 @@ class Hold:
 
     def variables(self) -> Scope:
         """The local variables of the user's functions that are held."""
-        return {name: value for scope in self._functions() for name, value in scope.items()}
+        return {name: value for scope in self.functions().values() for name, value in scope.items()}
 
     def go_on(self, number: int) -> None:
         self._holding &= number != self._number
@@ -101,7 +102,7 @@ class Hold:
         own = (f.f_code for f in stack if f.f_globals is self._namespace)
         self._used = {name for code in own for name in code.co_names}
         self._interrupts.end()
-        self._number, self._holding = self._number + 1, True
+        self._number, self._holding, self.frames = self._number + 1, True, stack
         try:
             with self._at_rest() as traffic:
                 self._send(m.Held(stamp, self._number, steps, traffic))
@@ -112,13 +113,13 @@ class Hold:
                             serve()
                         self._locals = {}
         finally:
-            self._holding, self._locals = False, {}
+            self._holding, self._locals, self.frames = False, {}, []
             self._undo_side_effects()
             self.was_stopped = self._interrupts.is_requested(stamp)
             self._interrupts.begin(stamp)
 
-    def _functions(self) -> list[Scope]:
-        return [own for f, own in self._locals.items() if not is_library(f.f_code.co_filename)]
+    def functions(self) -> dict[FrameType, Scope]:
+        return {f: own for f, own in self._locals.items() if not is_library(f.f_code.co_filename)}
 
     @contextlib.contextmanager
     def _looking(self, request: m.Run) -> Iterator[None]:
@@ -128,7 +129,9 @@ class Hold:
                 # The job may have sent its own prints to a file.
                 stack.enter_context(contextlib.redirect_stdout(self._streams[0]))
                 stack.enter_context(contextlib.redirect_stderr(self._streams[1]))
-            stack.enter_context(self._scope.borrowed(request.cell, self._functions(), self._used))
+            stack.enter_context(
+                self._scope.borrowed(request.cell, self.functions().values(), self._used)
+            )
             yield
 
     @contextlib.contextmanager

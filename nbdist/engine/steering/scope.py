@@ -54,7 +54,7 @@ class LookScope:
         self._namespace = namespace
         self._tell = tell
         self._made: dict[str, Any] = {}  # Marks of what looks at this job made, which is not its.
-        self._hidden: Scope = {}  # The globals whose names the job's locals have for now.
+        self._loan: tuple[dict[str, Scope], Scope, Scope] | None = None
 
     def new_job(self) -> None:
         self._made = {}
@@ -71,13 +71,13 @@ class LookScope:
         own = {n for n, mark in self._made.items() if identity.is_marked(namespace.get(n), mark)}
         own -= used
         before = dict(namespace)
-        self._hidden = {name: before.get(name, _GONE) for name in homes}
         namespace.update({name: scope[name] for name, scope in homes.items()})
         shown = dict(namespace)
+        self._loan = homes, before, shown
         try:
             yield
         finally:
-            refused = []
+            self._loan, refused = None, []
             for name in sorted(_changed(shown, namespace), key=str):
                 is_jobs = name in homes or name in vars(builtins) or name in before.keys() - own
                 if not is_jobs:
@@ -87,8 +87,8 @@ class LookScope:
                     _bind(namespace, name, before.get(name, _GONE))
                 elif name in homes and name in namespace:
                     homes[name][name] = namespace[name]
-            self._swap()
-            self._hidden = {}
+            for name in homes:
+                _bind(namespace, name, before.get(name, _GONE))
             if refused:
                 names = ", ".join(f"`{name}`" for name in refused)
                 self._tell(
@@ -98,17 +98,25 @@ class LookScope:
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """For code that reads the job's frames itself, and must tell its globals from them."""
-        self._swap()
+        """For a rollback, which tells the job's globals from its locals, and rebinds both."""
+        if self._loan is None:
+            yield
+            return
+        namespace, (homes, before, shown) = self._namespace, self._loan
+        lent = {name: namespace.get(name, _GONE) for name in homes}
+        for name in homes:
+            _bind(namespace, name, before.get(name, _GONE))
+        old_globals, old_locals = dict(namespace), {name: homes[name][name] for name in homes}
         try:
             yield
         finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        for name, value in self._hidden.items():
-            self._hidden[name] = self._namespace.get(name, _GONE)
-            _bind(self._namespace, name, value)
+            for name in _changed(old_globals, namespace):
+                for scope in (before,) if name in homes else (before, shown):
+                    _bind(scope, name, namespace.get(name, _GONE))
+            for name, home in homes.items():
+                if home[name] is not old_locals[name]:
+                    lent[name] = shown[name] = home[name]
+                _bind(namespace, name, lent[name])
 
     def _lent(self, asked: Wishes, homes: dict[str, Scope]) -> set[str]:
         """The locals that a cell needs. No other may hide a global from its helpers."""
