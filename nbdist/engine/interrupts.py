@@ -34,9 +34,12 @@ class Interrupts:
         self._running = 0
         self._interrupted = 0
         self._waits_until = 0.0  # For an import or some tidying to end.
+        self._report_unraisable = sys.unraisablehook
 
     def install(self) -> None:
         sigint.handle_with(self._on_signal)
+        if sys.unraisablehook is self._report_unraisable:
+            sys.unraisablehook = self._on_unraisable
 
     def request(self, stamp: int) -> None:
         """From the side thread. The call may not have started yet, or may be over."""
@@ -87,11 +90,22 @@ class Interrupts:
             self.pending = False
             return
         self._prepare_to_stop()
-        if _is_tidying(frame) and self._waits(_TIDYING_SECONDS):
-            if sys.getprofile() is None:  # No step may come between its end and the next signal.
-                sys.setprofile(self._on_event)
-            return
-        self._stop()
+        if not (_is_tidying(frame) and self._stops_afterwards()):
+            self._stop()
+
+    def _stops_afterwards(self) -> bool:
+        if (has_time := self._waits(_TIDYING_SECONDS)) and sys.getprofile() is None:
+            sys.setprofile(self._on_event)  # No step may come between now and the next signal.
+        return has_time
+
+    def _on_unraisable(self, ignored: sys.UnraisableHookArgs) -> None:
+        """Python drops an error in a callback of the collector or of a weak reference."""
+        is_main = threading.current_thread() is threading.main_thread()
+        is_stop = ignored.exc_type is KeyboardInterrupt and self.is_requested(self._running)
+        if is_main and is_stop and self._allowed:
+            self.pending = self._stops_afterwards()
+        else:
+            self._report_unraisable(ignored)
 
     def _on_event(self, frame: FrameType, event: str, function: object) -> None:
         is_native_exit = event == "c_call" and getattr(function, "__name__", "") in _TIDYING

@@ -1,10 +1,42 @@
-"""A stop that has waited for some tidying."""
+"""A stop that comes where it cannot be raised."""
 
+import gc
 import signal
+import sys
+import weakref
 
 import pytest
 
 from nbdist.engine.interrupts import Interrupts
+
+
+@pytest.fixture(autouse=True)
+def own_hooks(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    handler = signal.getsignal(signal.SIGINT)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+def in_a_collection(callback):
+    gc.callbacks.append(once := lambda phase, _: phase == "start" and callback())
+    try:
+        gc.collect(0)
+    finally:
+        gc.callbacks[:] = [other for other in gc.callbacks if other is not once]
+
+
+@pytest.mark.parametrize("run", [in_a_collection, lambda f: weakref.finalize(set(), f)])
+def test_a_stop_in_a_callback_is_not_lost(run):
+    interrupts, events, stamps = Interrupts(), [], [1]
+    interrupts.begin(1)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(lambda: stamps and interrupts.request(stamps.pop()))
+            events.append("went on")
+    finally:
+        interrupts.end()
+    assert not events
 
 
 def test_the_weights_are_put_back_after_the_tidying_too():
@@ -23,7 +55,7 @@ def test_the_weights_are_put_back_after_the_tidying_too():
             signal.raise_signal(signal.SIGINT)
             events.append("tidied")
 
-    interrupts, handler = Guarded(), signal.getsignal(signal.SIGINT)
+    interrupts = Guarded()
     interrupts.begin(1)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -32,5 +64,4 @@ def test_the_weights_are_put_back_after_the_tidying_too():
             events.append("went on")
     finally:
         interrupts.end()
-        signal.signal(signal.SIGINT, handler)
     assert events[-2:] == ["tidied", "restored"]
