@@ -20,6 +20,7 @@ from nbdist.wire.objects import ATOMS, Form
 
 NEAR = 300  # So many objects of a value are looked at where a full search would cost too much.
 
+_BOOKS = "nbdist.names.names"  # A pool leads through it to all that was ever sent.
 _ALWAYS_SWEPT = 2000  # More pins than this are swept only now and then.
 
 # What the notebook's code wrote to an object, perhaps without changing it: for each key, when, and
@@ -191,7 +192,7 @@ def _held_by(item: Any) -> list[Any]:
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, item.__dict__]
     if issubclass(kind, type):
         return [*vars(item).values(), *item.__bases__] if item.__module__ == "__main__" else []
-    if issubclass(kind, (ModuleType, FrameType)):
+    if issubclass(kind, (ModuleType, FrameType)) or getattr(kind, "__module__", "") == _BOOKS:
         return []
     is_array = kinds.is_tensor(item) or kinds.is_ndarray(item)
     return [base_of(item)] if is_array else gc.get_referents(item)

@@ -340,6 +340,13 @@ def test_a_holder_of_two_trained_models_names_both(kernel):
     assert "%nbdist fetch D, G," in kernel.run("nets['G'].bias").stderr
 
 
+def test_a_pool_is_no_holder_of_what_it_has_sent(kernel):
+    kernel.run("sent = torch.nn.Linear(1, 1)")
+    kernel.run("%%prun\nsent.bias.data += 1")
+    kernel.run("from nbdist.wire.twins import reach")
+    assert kernel.run("id(sent._parameters) in reach([pool], 10**5)").value == "False"
+
+
 def test_a_setting_that_the_ranks_do_not_follow_is_told(kernel):
     kernel.run("import pandas as pd\npd.set_option('display.max_rows', 9)")
     assert not kernel.run("%%prun\npass").stderr
