@@ -10,6 +10,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,7 @@ from nbdist.wire.frozen import evolve
 from nbdist.wire.parcel import Package, reporting
 
 Finish = Callable[[PerRank[Any]], Any]
+_OUTCOME_SECONDS = 0.5  # It comes after the call's output has been drawn.
 
 
 class Dispatcher:
@@ -234,6 +236,10 @@ class Dispatcher:
             return self.wait(call)
         except KeyboardInterrupt:  # It came before `wait` took over the stop button.
             loop.schedule(self.supervisor.stop_and_wait([call], Cause.BUTTON)).result()
+            # The outcome tells of a rank that the stop replaced. A call never started has none.
+            has_ended = futures.wait([call.outcome], _OUTCOME_SECONDS).done
+            if has_ended and call.outcome.result().interrupted:
+                return call.outcome.result()
             raise interruption(f"the {call.order.noun} was interrupted") from None
 
     def run(self, call: Call) -> PerRank[Any]:

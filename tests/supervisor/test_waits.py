@@ -13,6 +13,15 @@ def ranks(kernel):
     assert kernel.ranks(SUM) == [3, 3]
 
 
+def test_a_stop_before_the_wait_also_names_the_replaced_rank(kernel, ranks):
+    ranks[1].suspend()
+    kernel.run("%%prun --ranks 0\ndist.barrier()", "DeadlockError")
+    early = """from unittest import mock
+with mock.patch.object(pool._dispatcher, "wait", side_effect=KeyboardInterrupt): pool.sync()"""
+    assert "rank 1 was stuck and is replaced" in kernel.run(early, "KeyboardInterrupt").traceback
+    assert kernel.ranks("nbdist.all_reduce(1)") == [2, 2]
+
+
 def test_a_silent_rank_is_named_and_only_a_later_stop_replaces_it(kernel, ranks):
     ranks[1].suspend()
     first = kernel.run("%%prun --ranks 0\ndist.barrier()", "DeadlockError")
