@@ -92,6 +92,21 @@ step = fit(step)""")
     assert kernel.ranks("step") == [5, 5]
 
 
+def test_a_callers_own_counter_of_the_same_name_stays(kernel, training):
+    training.build()
+    code = """
+def trial(is_first):
+    step = 0
+    nbdist.snapshot(only="model, step") if is_first else nbdist.rollback()
+step, seen = 0, []
+while step < 3 and len(seen) < 9:
+    trial(not seen)
+    seen.append(step)
+    step += 1
+seen"""
+    assert kernel.ranks(code) == [[0, 1, 2]] * 2
+
+
 def test_callers_that_passed_it_get_it_too(kernel, training):
     training.build()
     code = """

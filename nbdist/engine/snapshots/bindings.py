@@ -31,6 +31,7 @@ class Binding(NamedTuple):
     function: str
     number: float | None  # None if it has the saved value.
     is_incidental: bool  # A job was held in a loop over it, which the user may not have meant.
+    is_meant: bool  # Its function's own, which asked for it. A caller's is then another variable.
 
 
 class Place(NamedTuple):
@@ -62,7 +63,12 @@ class Stack:
         if len(found) > 1 and not any(name in _globals_set(f.f_code) for f in self._frames):
             found.pop(_GLOBAL, None)
         return tuple(
-            Binding(label, None if own is value else own, self._loops_over(name, label, self._held))
+            Binding(
+                label,
+                None if own is value else own,
+                self._loops_over(name, label, self._held),
+                not (self._held or self._is_argument(name, label)),
+            )
             for label, own in found.items()
             if own is value or type(own) in (int, float)
         )
@@ -94,8 +100,10 @@ class Stack:
         """The value for each of these functions that is running."""
         values = {own.function: value if own.number is None else own.number for own in bindings}
         saved = {label: own for label, own in values.items() if label in self._homes}
-        if not saved or (last := bindings[-1]).function in saved:
+        if not saved:
             return saved, []
+        if (last := bindings[-1]).function in saved:
+            return {last.function: value} if last.is_meant else saved, []
         heir = next(reversed(saved))
         outer, inner = saved[heir], values[last.function]
         saved[heir] = chosen = outer if last.is_incidental else inner
@@ -106,14 +114,17 @@ class Stack:
 
     def _passed_from(self, name: str, function: str) -> Iterator[tuple[Variables, str]]:
         """The callers' variables that are this function's argument."""
-        codes = (frame.f_code for frame in self._functions if self._label(frame) == function)
-        if not any(name in inspect.getargs(code).args for code in codes):
+        if not self._is_argument(name, function):
             return
         labels, now = list(self._homes), self._homes[function].get(name)
         for label in labels[: labels.index(function)]:
             for other, own in (home := self._homes[label]).items():
                 if own is now and (other == name or type(own) not in _SCALARS):
                     yield home, other
+
+    def _is_argument(self, name: str, function: str) -> bool:
+        codes = (frame.f_code for frame in self._functions if self._label(frame) == function)
+        return any(name in inspect.getargs(code).args for code in codes)
 
     def _label(self, frame: FrameType) -> str:
         name: str = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
