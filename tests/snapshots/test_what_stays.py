@@ -161,9 +161,60 @@ model = network()
 for name in ("centre", "mask"): model[0].register_buffer(name, torch.ones(2), persistent=False)""")
     kernel.run("%nbdist snapshot")
     training.on_ranks("model[0].mask.fill_(1)")
-    assert "persistent" not in kernel.run("%nbdist rollback").stdout
+    assert "has changed" not in kernel.run("%nbdist rollback").stdout
     training.on_ranks("model[0].centre.fill_(torch.nan)")
     assert "in `model`, `0.centre` has changed" in kernel.run("%nbdist rollback").stdout
+
+
+@pytest.mark.parametrize(
+    "start, change, words",
+    [
+        ("self._calls = 3", "self._calls += 1", "`0._calls` (it was 3) has changed"),
+        ("self.centre = torch.ones(2)", "self.centre = self.centre * 0.9", "`0.centre` has"),
+        ("self.centre = None", "self.centre = torch.ones(2)", "`0.centre` has"),
+        ("self.seen = numpy.zeros(2)", "self.seen += 1", "`0.seen` has"),
+        ("self.bank = [torch.ones(2)]", "self.bank.append(torch.zeros(2))", "`0.bank` has"),
+        ("self.shown = self.weight * 2", "self.shown = self.weight * 3", ""),
+        ("self.view = self.weight.data", "self.view += 1", ""),
+        ("self.best = float('nan')", "self.eval()", ""),
+    ],
+)
+def test_a_changed_attribute_of_a_layer_is_named(kernel, training, start, change, words):
+    training.on_ranks(f"""
+class Layer(nn.Linear):
+    def start(self): {start}
+    def change(self): {change}
+model = nn.Sequential(Layer(2, 2))
+model[0].start()""")
+    kernel.run("%nbdist snapshot")
+    training.on_ranks("model[0].change()")
+    said = kernel.run("%nbdist rollback").stdout
+    assert words in said and ("Note" in said) == bool(words)
+
+
+def test_an_attribute_that_is_restored_by_name_gets_no_note(kernel, training):
+    training.on_ranks("model = network(); model.calls = 3")
+    kernel.run("%nbdist snapshot --only model,model.calls")
+    training.on_ranks("model.calls = 9")
+    assert "Note" not in kernel.run("%nbdist rollback").stdout
+    assert kernel.ranks("model.calls") == [3, 3]
+
+
+def test_what_a_wrappers_state_dict_leaves_out_is_named(kernel, training):
+    training.build()
+    training.on_ranks("""
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+        self.state = {p: {"slow": p.detach().clone()} for p in model.parameters()}
+    def state_dict(self): return self.inner.state_dict()
+    def load_state_dict(self, state): self.inner.load_state_dict(state)
+ahead = Lookahead(optimizer)""")
+    kernel.run("%nbdist snapshot")
+    training.train(2)
+    assert "stays as it is" not in kernel.run("%nbdist rollback").stdout
+    training.on_ranks("for own in ahead.state.values(): own['slow'] += 1")
+    assert "in `ahead`, `state` has changed" in kernel.run("%nbdist rollback").stdout
 
 
 def test_gradients_in_the_middle_of_an_accumulation_are_told(kernel, training):

@@ -15,7 +15,7 @@ import numpy
 import torch
 
 from nbdist.engine import seeding
-from nbdist.engine.snapshots import trainers
+from nbdist.engine.snapshots import trainers, unsaved
 from nbdist.engine.snapshots.bindings import Binding
 from nbdist.engine.snapshots.packing import Pickled, Table, Target, is_storable
 from nbdist.engine.snapshots.scope import (
@@ -36,7 +36,6 @@ from nbdist.errors import SpecError
 from nbdist.wire.survey import fingerprint
 
 WEIGHT, STATE, GROUP = "weight", "state", "group"  # The first word of an optimizer's keys.
-_WATCHED_BYTES = 1 << 20
 _FEW = 4096
 Outline = list[tuple[tuple[str, str] | None, tuple[int, ...] | None]]
 
@@ -52,6 +51,7 @@ class Entry(NamedTuple):
     rest: Pickled
     is_vital: bool = False  # A model that an optimizer trains, or that the user named.
     bindings: tuple[Binding, ...] = ()  # Of a plain variable.
+    marks: unsaved.Marks | None = None  # Of an object with a `state_dict`.
 
 
 class SavedModel(NamedTuple):
@@ -59,7 +59,6 @@ class SavedModel(NamedTuple):
     had_gradients: bool
     is_new: bool  # Its DDP has yet to take a step.
     sends_buffers: bool  # Its DDP's next pass starts from rank 0's.
-    unsaved: dict[tuple[str, tuple[int, ...]], bytes]  # As from `unsaved_buffers`.
 
 
 class SavedOptimizer(NamedTuple):
@@ -139,8 +138,7 @@ class Capture:
             owners = {k: t for k, t in tensors.items() if isinstance(t, torch.nn.Parameter)}
             if not tensors and not extra:
                 return
-            ddp = self._ddp_state(item.value)
-            rest = SavedModel(extra, _have_gradients(core), *ddp, unsaved_buffers(core))
+            rest = SavedModel(extra, _have_gradients(core), *self._ddp_state(item.value))
         elif item.kind == OPTIMIZER:
             tensors, owners, rest = self._optimizer(item.name, core)
         elif item.kind == GENERATOR:
@@ -176,6 +174,7 @@ class Capture:
                 pickled,
                 item.kind == MODEL and (is_named or self._scope.named.is_trained(core)),
                 self._scope.stack.bindings(item.name, item.value) if item.kind == VALUE else (),
+                None if item.kind in (VALUE, GENERATOR, PROGRESS) else unsaved.marks(core),
             )
         )
 
@@ -240,21 +239,6 @@ class Capture:
             all(parameter.is_cpu for parameter in parameters),
         )
         return tensors, owners, rest
-
-
-def unsaved_buffers(model: torch.nn.Module) -> dict[tuple[str, tuple[int, ...]], bytes]:
-    """Digests of those that are not persistent, by name and shape. Large ones are masks or tables.
-
-    They are not restored, since a cache must stay in step with the attributes beside it.
-    """
-    table, found = Table(), {}
-    for path, module in model.named_modules():
-        for key in module._non_persistent_buffers_set:
-            buffer: Any = module._buffers.get(key)
-            if is_storable(buffer) and 0 < buffer.nbytes <= _WATCHED_BYTES:
-                name = f"{path}.{key}".lstrip(".")
-                found[name, tuple(buffer.shape)] = table.digest([table.add(buffer)], {})
-    return found
 
 
 def loose_weights(parameters: list[torch.Tensor], scope: Scope) -> dict[Any, Any]:

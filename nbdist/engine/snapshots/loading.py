@@ -104,7 +104,9 @@ class Rollback:
             is_whole = only is None and not any(finding.skips for finding in findings)
             if is_whole and (marked := team.catalog.with_restored(record.slot)) is not team.catalog:
                 team.publish(marked)
-        notes = team.gather_notes([finding.notes for finding in findings])
+            # Another rank's attributes, such as its number, say nothing of this one's.
+            left = team.share([] if self._manifest.is_lent else self._plan.left_as_it_is())
+        notes = team.gather_notes([f.notes + own for f, own in zip(findings, left, strict=True)])
         return Report(replace(record, names=names), (*notes, *self._passed_over()))
 
     def _passed_over(self) -> list[str]:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from nbdist.engine.groups import heap
-from nbdist.engine.snapshots import entries, trainers
+from nbdist.engine.snapshots import entries, trainers, unsaved
 from nbdist.engine.snapshots.entries import GROUP, STATE, WEIGHT, Entry, SavedModel, SavedOptimizer
 from nbdist.engine.snapshots.packing import Table, Unpacker, identity, is_storable, local
 from nbdist.engine.snapshots.scope import (
@@ -34,12 +34,6 @@ from nbdist.engine.snapshots.team import describe
 from nbdist.engine.training import counters, state, wrappers
 from nbdist.errors import SpecError
 from nbdist.spmd.where import get_device, synchronize_device
-from nbdist.wire.catalog import list_names
-
-_NOT_PERSISTENT = (
-    "in `{name}`, {buffers} has changed and stays as it is, since it was registered with "
-    "persistent=False"
-)
 
 
 class Plan:
@@ -55,6 +49,7 @@ class Plan:
         self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, int]] = {}
         self._loads: list[tuple[str, Callable[[Any], Any], Any, Any]] = []  # With now and then.
         self._finishes: list[Callable[[], object]] = []
+        self._marked: list[tuple[str, Any, unsaved.Marks]] = []
         self._undo = contextlib.ExitStack()
 
     def add(self, entry: Entry) -> None:
@@ -73,6 +68,8 @@ class Plan:
             now = type(core).__name__
             raise SpecError(f"`{entry.name}` was of class {entry.class_name}, and is now of {now}")
         self.targets.add(id(core))
+        if entry.marks is not None:
+            self._marked.append((entry.name, core, entry.marks))
         if entry.kind == MODEL:
             return self._add_model(entry, target)
         if entry.kind == OPTIMIZER:
@@ -114,6 +111,10 @@ class Plan:
         torch.clear_autocast_cache()  # It holds casts of the old weights.
         for step in self._finishes:
             step()
+
+    def left_as_it_is(self) -> list[str]:
+        """Notes, for after `finish`: only then is it known what a `load_state_dict` covers."""
+        return list(filter(None, (unsaved.note(*own) for own in self._marked)))
 
     def _copy(self, target: torch.Tensor, index: int, what: str) -> None:
         was, now = self._unpacker.stored[index], self._unpacker.live.describe(target)
@@ -167,9 +168,6 @@ class Plan:
         if extra:
             put = functools.partial(core.load_state_dict, strict=False)
             self._loads.append((entry.name, put, _copy_of(extra), saved.extra))
-        buffers = entries.unsaved_buffers(core) if saved.unsaved else {}
-        if moved := [key[0] for key, own in buffers.items() if saved.unsaved.get(key, own) != own]:
-            self.notes.append(_NOT_PERSISTENT.format(name=entry.name, buffers=list_names(moved)))
         self.models[entry.name] = model
         self.at_finish(_clear_gradients, state.parameters_of(core), saved.had_gradients)
         for root in filter(wrappers.is_fsdp2_root, state.submodules(core)):
