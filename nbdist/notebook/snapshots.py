@@ -31,7 +31,8 @@ def roll_back(pool: DevicePool, words: list[str]) -> None:
     with _whole_or_not("rollback", "run it again to be sure"):
         report = pool._control.roll_back(options.name, _only(options))
     _show(report, f"Snapshot `{report.record.name}`, from {_age(report.record)}, restored")
-    print("Other variables, such as a step counter, and a loader's position stay as they are.")
+    such_as = "" if report.record.plain else ", such as a step counter,"
+    print(f"Other variables{such_as} and a loader's position stay as they are.")
 
 
 def manage(pool: DevicePool, words: list[str]) -> None:

@@ -98,6 +98,8 @@ def _solo_advice(call: Outcome) -> str:
     rank = min(call.freed)
     flags = f"%%prun --solo --ranks {rank}"
     way = flags if call.order.noun == "cell" else f"pool.options(solo=True, ranks={rank}) ({flags})"
+    if call.freed[rank].operation in ("nbdist.snapshot", "nbdist.rollback"):
+        return "It needs every rank, so run it without --ranks." * (len(call.ranks) == 1)
     if any(done.after_destroy for rank, done in call.results.items() if rank in call.freed):
         return (
             "On a rank, destroy_process_group() keeps the pool's group, so is_initialized() stays "

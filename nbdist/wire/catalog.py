@@ -63,6 +63,8 @@ class Record:
     steps: int | None  # Of its busiest optimizer.
     # By rank, plain variables that it does not restore and that a rollback should name.
     numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    plain: tuple[str, ...] = ()  # Of its names, the plain values that the user asked for.
+    local: tuple[str, ...] = ()  # Of the others, those that only a function's variables reach.
     # Only for one that was taken after a death:
     digest: bytes = b""
     restored: bool = False

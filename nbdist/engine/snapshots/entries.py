@@ -5,6 +5,7 @@ An entry has tensors that are loaded in place, by key, and a pickle of the rest.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import random
@@ -15,7 +16,7 @@ import numpy
 import torch
 
 from nbdist.engine import seeding
-from nbdist.engine.snapshots import trainers, unsaved
+from nbdist.engine.snapshots import holders, trainers, unsaved
 from nbdist.engine.snapshots.bindings import Binding
 from nbdist.engine.snapshots.packing import Pickled, Table, Target, is_storable
 from nbdist.engine.snapshots.scope import (
@@ -26,13 +27,16 @@ from nbdist.engine.snapshots.scope import (
     PROGRESS,
     VALUE,
     Item,
+    Owner,
     Scope,
     is_flattened,
+    is_within,
 )
 from nbdist.engine.snapshots.team import describe
 from nbdist.engine.training import counters, state, wrappers
 from nbdist.engine.training.state import Layout
 from nbdist.errors import SpecError
+from nbdist.wire.catalog import variable_of
 from nbdist.wire.survey import fingerprint
 
 WEIGHT, STATE, GROUP = "weight", "state", "group"  # The first word of an optimizer's keys.
@@ -50,7 +54,9 @@ class Entry(NamedTuple):
     tensors: dict[Any, int]
     rest: Pickled
     is_vital: bool = False  # A model that an optimizer trains, or that the user named.
+    owner: Owner | None = None
     bindings: tuple[Binding, ...] = ()  # Of a plain variable.
+    shared: holders.Shared | None = None  # Likewise.
     marks: unsaved.Marks | None = None  # Of an object with a `state_dict`.
 
 
@@ -85,7 +91,7 @@ class Capture:
         self.step_counts: dict[str, int] = {}  # By optimizer.
         self.joint: list[str] = []  # The entries that are replicated or sharded.
         self._trained: dict[str, list[int]] = {}  # By entry: unsharded weights and their state.
-        self._scope = scope
+        self.scope = scope
 
     def add_all(self, items: Iterable[Item], only: Sequence[str] | None = None) -> None:
         self.random = pickle.dumps(list(map(generator_state, global_generators())))
@@ -99,9 +105,28 @@ class Capture:
                     raise SpecError(f"{why}; name the other variables with --only") from error
                 self.notes.append(f"{why}, and is left out")
 
+    def add_again(self, entry: Entry, value: Any) -> None:
+        """An earlier snapshot's plain entry, with the value that it has now."""
+        if not any(own.kind == VALUE and is_within(entry.name, own.name) for own in self.entries):
+            with contextlib.suppress(Exception):  # It has become something that does not pickle.
+                self.entries.append(entry._replace(rest=self.table.pickle(value)))
+                self._trained[entry.name] = []
+
     @property
     def steps(self) -> int | None:
         return max(self.step_counts.values(), default=None)
+
+    @property
+    def local(self) -> tuple[str, ...]:
+        """The objects that only a function's variables reach."""
+        objects = (entry for entry in self.entries if entry.kind != VALUE)
+        lasting = self.scope.lasting
+        return tuple(
+            entry.name
+            for entry in objects
+            if variable_of(entry.name) not in lasting
+            and not (entry.owner and entry.owner.global_name)
+        )
 
     @functools.cached_property
     def comparable(self) -> dict[str, list[int]]:
@@ -134,7 +159,7 @@ class Capture:
         owners: dict[Any, Any] = {}  # For each trained tensor's key, its parameter.
         rest: Any
         if item.kind == MODEL:
-            tensors, extra = self._scope.model_state(item.name, item.value)
+            tensors, extra = self.scope.model_state(item.name, item.value)
             owners = {k: t for k, t in tensors.items() if isinstance(t, torch.nn.Parameter)}
             if not tensors and not extra:
                 return
@@ -156,24 +181,27 @@ class Capture:
         pickled = self.table.pickle(rest)
         indices = {key: self.table.add(tensor) for key, tensor in tensors.items()}
         distinct = {id(parameter): parameter for parameter in owners.values()}
-        layouts = {key: self._scope.named.layout(p) for key, p in distinct.items()}
+        layouts = {key: self.scope.named.layout(p) for key, p in distinct.items()}
         whole = (key for key, p in owners.items() if layouts[id(p)] is not Layout.SHARDED)
         self.models.update({item.name: core} if item.kind == MODEL else {})
         self._trained[item.name] = [indices[key] for key in whole]
         self._trained[item.name] += pickled.tensors * item.is_shadow
         self.joint += [item.name] * any(layout is not Layout.OWN for layout in layouts.values())
+        is_variable = item.kind == VALUE and item.name.isidentifier()
         self.entries.append(
             Entry(
                 item.name,
                 item.kind,
                 type(core).__name__,
-                self._scope.aliases(item),
+                self.scope.aliases(item),
                 item.trainer,
                 set(layouts.values()) == {Layout.REPLICATED},
                 indices,
                 pickled,
-                item.kind == MODEL and (is_named or self._scope.named.is_trained(core)),
-                self._scope.stack.bindings(item.name, item.value) if item.kind == VALUE else (),
+                item.kind == MODEL and (is_named or self.scope.named.is_trained(core)),
+                self.scope.owner(item.name),
+                self.scope.stack.bindings(item.name) if is_variable else (),
+                holders.find(self.scope, item.name, item.value) if item.kind == VALUE else None,
                 None if item.kind in (VALUE, GENERATOR, PROGRESS) else unsaved.marks(core),
             )
         )
@@ -195,20 +223,20 @@ class Capture:
             self.step_counts[name] = rest.steps
 
     def _ddp_state(self, model: Any) -> tuple[bool, bool]:
-        for ddp in self._scope.ddp_wrappers(model):
+        for ddp in self.scope.ddp_wrappers(model):
             is_new = not (wrappers.has_rebuilt_buckets(ddp) or self._has_stepped(ddp))
             return is_new, ddp.require_forward_param_sync
         return False, True
 
     def _has_stepped(self, model: Any) -> bool:
-        return _have_gradients(model) or self._scope.has_stepped(model)
+        return _have_gradients(model) or self.scope.has_stepped(model)
 
     def _optimizer(
         self, name: str, optimizer: Any
     ) -> tuple[dict[Any, Any], dict[Any, Any], SavedOptimizer]:
         parameters = state.parameters_of(optimizer)
         places = {id(parameter): place for place, parameter in enumerate(parameters)}
-        tensors = loose_weights(parameters, self._scope)
+        tensors = loose_weights(parameters, self.scope)
         owners = dict(tensors)
 
         def split(values: Mapping[Any, Any], word: str, place: int) -> dict[Any, Any]:
@@ -233,7 +261,7 @@ class Capture:
                 split({**group, "params": len(group["params"])}, GROUP, number)
                 for number, group in enumerate(optimizer.param_groups)
             ],
-            outline(parameters, self._scope),
+            outline(parameters, self.scope),
             _have_gradients(optimizer),
             counters.steps(optimizer),
             all(parameter.is_cpu for parameter in parameters),

@@ -53,6 +53,10 @@ _RANDOM_LOST = (
     "the same numbers, as to share out one shuffle, seed them all again"
 )
 _AT_THE_DEATH = "these numbers are not restored, and at the death were: {}"
+_MID_STEP = (
+    "{names} went back to the moment of the death, so a count may be one off the optimizer's"
+)
+_LENT = "{} came from rank {}"
 _COUNTED_ON = (
     "these counters are not restored, and at the snapshot were: {}. If they set the learning rate, "
     "set them back. A snapshot keeps those of an object that `only` names"
@@ -104,10 +108,13 @@ class Rollback:
             is_whole = only is None and not any(finding.skips for finding in findings)
             if is_whole and (marked := team.catalog.with_restored(record.slot)) is not team.catalog:
                 team.publish(marked)
-            # Another rank's attributes, such as its number, say nothing of this one's.
-            left = team.share([] if self._manifest.is_lent else self._plan.left_as_it_is())
+            left = team.share(self._left_as_it_is())
         notes = team.gather_notes([f.notes + own for f, own in zip(findings, left, strict=True)])
         return Report(replace(record, names=names), (*notes, *self._passed_over()))
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self._manifest.entries
 
     def _passed_over(self) -> list[str]:
         """A cell that builds the model may end in a snapshot, which is then the latest."""
@@ -123,6 +130,7 @@ class Rollback:
         """Returns the names to spare and, after a death, how the generators stand now."""
         blocks = saving.open_parts(self._team, self._record.slot)
         self._manifest, self._unpacker = parts.read(*blocks, get_device())
+        self._scope.recall({entry.owner for entry in self._manifest.entries if entry.owner})
         self._targets = Targets(self._scope, self._manifest.entries, self._known, only)
         copies = () if only else self._targets.later_copies()
         items = self._scope.items(None) if self._record.is_automatic else ()
@@ -181,8 +189,11 @@ class Rollback:
         else:
             notes.append(_RANDOM_LOST)
         notes += self._record.unfinished([entry.name for entry in chosen])
-        if reset := self._numbers_reset():
-            notes.append((_AT_THE_DEATH if self._record.digest else _COUNTED_ON).format(reset))
+        if self._record.digest and (
+            plain := [e.name for e in chosen if e.name in self._record.plain]
+        ):
+            notes.append(_MID_STEP.format(names=list_names(plain)))
+            notes += [_LENT.format(list_names(plain), self._record.lender)] * manifest.is_lent
         if only is None and (others := self._others()):
             notes.append(f"the snapshot does not have {list_names(others)}")
         return Finding([entry.name for entry in chosen], asked, problems, notes, bool(skipped))
@@ -269,6 +280,13 @@ class Rollback:
         is_live = named.is_trained(model) or named.layout(model) is not state.Layout.OWN
         is_free = any(parameter.requires_grad for parameter in state.parameters_of(model))
         return not is_live and (is_free or was_loaded(model, self._record.time))
+
+    def _left_as_it_is(self) -> list[str]:
+        # Another rank's attributes, such as its number, say nothing of this one's.
+        notes = [] if self._manifest.is_lent else self._plan.left_as_it_is()
+        if reset := self._numbers_reset():
+            notes.append((_AT_THE_DEATH if self._record.digest else _COUNTED_ON).format(reset))
+        return notes
 
     def _numbers_reset(self) -> str:
         """Building again resets a step counter or a best score, and each rank may have its own."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import xxhash
 
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import saving, shadows
 from nbdist.engine.snapshots.bindings import Variables
-from nbdist.engine.snapshots.entries import Capture, generator_digests
+from nbdist.engine.snapshots.entries import Capture, Entry, generator_digests
 from nbdist.engine.snapshots.loading import rollback_line
 from nbdist.engine.snapshots.parts import Writer
 from nbdist.engine.snapshots.saving import Loan
@@ -22,6 +24,8 @@ from nbdist.engine.training.state import Kind, Layout
 from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
 from nbdist.wire.catalog import Catalog, Record, list_names, variable_of
+
+Plain = list[tuple[Entry, Any]]
 
 _THE_REST = "What is not sharded, and only that, can go on from the death:"
 _ANYWAY = "To go on from the death all the same:"
@@ -47,14 +51,18 @@ class Holding:
     due: tuple[str, ...] = ()  # As in a `Record`.
     generators: Mapping[str, bytes] = field(default_factory=dict)  # Digests.
     has_nan: bool = False
+    plain: tuple[str, ...] = ()
 
 
 class Survey:
-    def __init__(self, scope: Scope, is_work: Callable[[str], bool]) -> None:
-        """Variables that are no work of the rank's, the notebook sends again."""
+    def __init__(self, scope: Scope, is_work: Callable[[str], bool], plain: Plain) -> None:
+        """Variables that are no work of the rank's, the notebook sends again.
+
+        `plain` has the values that the user's own snapshots name, such as a step counter.
+        """
         self.capture = Capture(scope)
         self.is_saved = False
-        self._lasting = scope.lasting
+        self._plain = tuple(entry.name for entry, _ in plain)
         self._problem = self.sharded = ""
         self._numbers: dict[str, float] = {}
         self._due: list[str] = []
@@ -72,6 +80,8 @@ class Survey:
                 self._generators = generator_digests(items)
                 items += [x for x in shadows.find(scope) if is_work(variable_of(x.name))]
                 self.capture.add_all(items)
+                for entry, value in plain:
+                    self.capture.add_again(entry, value)
                 self._numbers = shadows.numbers(scope)
                 stepping = (x for x in items if x.kind == Kind.SCHEDULER.value)
                 self._due = [x.name for x in stepping if counters.is_due(state.unwrap(x.value))]
@@ -85,7 +95,7 @@ class Survey:
             tuple(entry.name for entry in entries),
             frozenset(entry.name for entry in entries if entry.kind != GENERATOR),
             frozenset(entry.name for entry in entries if entry.is_replicated),
-            tuple(e.name for e in entries if not any(is_within(e.name, n) for n in self._lasting)),
+            capture.local,
             tuple(capture.step_counts.values()),
             capture.digests(capture.comparable),
             tuple(capture.step_counts),
@@ -94,6 +104,7 @@ class Survey:
             tuple(self._due),
             self._generators,
             capture.has_nan(),
+            self._plain,
         )
 
 
@@ -109,6 +120,20 @@ def owners(scope: Scope, functions: list[Variables]) -> list[Variables]:
         if own := trained(state.named(variables)) - known:
             known |= own
             found.append(variables)
+    return found
+
+
+def as_they_are_now(scope: Scope, plain: list[Entry]) -> Plain:
+    """Those of a snapshot's plain entries that are still there."""
+    scope.recall({entry.owner for entry in plain if entry.owner})
+    found = []
+    for entry in plain:
+        if not entry.bindings:
+            with contextlib.suppress(Exception):  # It is gone, or is a property that raises.
+                found.append((entry, scope.evaluate(entry.name)))
+        elif now := scope.stack.follow(entry.bindings):
+            value, bindings = now
+            found.append((entry._replace(name=bindings[-1].name, bindings=bindings), value))
     return found
 
 
@@ -189,8 +214,8 @@ def _save(
         slot, _ = saving.write(team, Writer(), capture, alike, Loan(kept[0], borrowers, lent))
         name = team.catalog.next_automatic_name()
         numbers, steps = {r: holdings[r].numbers for r in kept}, max(first.steps, default=None)
-        record = Record(name, slot, time.time(), names, steps, numbers, digest)
-        record = replace(record, due=first.due, lent=unsure, lender=kept[0])
+        record = Record(name, slot, time.time(), names, steps, numbers, digest=digest)
+        record = replace(record, due=first.due, lent=unsure, lender=kept[0], plain=first.plain)
     team.publish(team.catalog.with_record(record))
     lines = [
         f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",
@@ -255,4 +280,4 @@ def _from_earlier(team: Team) -> str:
         latest = replace(latest, name=team.catalog.next_automatic_name(), source=latest.name)
         team.publish(team.catalog.with_record(latest))
         text += f" It is kept as `{latest.name}`."
-    return "\n".join([text, _way_back(latest), *_other_deaths(team.catalog, latest)])
+    return "\n".join([text, _way_back(latest, latest.local), *_other_deaths(team.catalog, latest)])

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from nbdist.engine.groups import heap
-from nbdist.engine.snapshots import entries, trainers, unsaved
+from nbdist.engine.snapshots import entries, holders, trainers, unsaved
 from nbdist.engine.snapshots.entries import GROUP, STATE, WEIGHT, Entry, SavedModel, SavedOptimizer
 from nbdist.engine.snapshots.packing import Table, Unpacker, identity, is_storable, local
 from nbdist.engine.snapshots.scope import (
@@ -45,11 +45,12 @@ class Plan:
         self._scope = scope
         self._unpacker = unpacker
         self._find = targets.of
+        self._named = targets.only or ()
         self.models: dict[str, Any] = {}
         self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, int]] = {}
         self._loads: list[tuple[str, Callable[[Any], Any], Any, Any]] = []  # With now and then.
         self._finishes: list[Callable[[], object]] = []
-        self._marked: list[tuple[str, Any, unsaved.Marks]] = []
+        self._later: list[Callable[[], str]] = []
         self._undo = contextlib.ExitStack()
 
     def add(self, entry: Entry) -> None:
@@ -69,7 +70,7 @@ class Plan:
             raise SpecError(f"`{entry.name}` was of class {entry.class_name}, and is now of {now}")
         self.targets.add(id(core))
         if entry.marks is not None:
-            self._marked.append((entry.name, core, entry.marks))
+            self._later.append(functools.partial(unsaved.note, entry.name, core, entry.marks))
         if entry.kind == MODEL:
             return self._add_model(entry, target)
         if entry.kind == OPTIMIZER:
@@ -113,8 +114,8 @@ class Plan:
             step()
 
     def left_as_it_is(self) -> list[str]:
-        """Notes, for after `finish`: only then is it known what a `load_state_dict` covers."""
-        return list(filter(None, (unsaved.note(*own) for own in self._marked)))
+        """Notes, for after `finish`: only then is it known what the rollback has reached."""
+        return list(filter(None, (note() for note in self._later)))
 
     def _copy(self, target: torch.Tensor, index: int, what: str) -> None:
         was, now = self._unpacker.stored[index], self._unpacker.live.describe(target)
@@ -125,23 +126,39 @@ class Plan:
 
     def _add_value(self, entry: Entry) -> None:
         """It is bound anew, but tensors that are trained stay the ones that optimizers hold."""
-        name, then, now = entry.name, entry.rest.trained, []
-        with contextlib.suppress(Exception):  # It is gone, or is something else by now.
-            table = Table()
-            now = [table.wholes[i] for i in table.pickle(self._scope.evaluate(name)).trained]
-        kept = dict(zip(then, now, strict=True)) if len(then) == len(now) else {}
-        for index, tensor in kept.items():
-            self._copy(tensor, index, f"a tensor of `{name}`")
-            self.at_finish(_clear_gradients, [tensor], False)
-        saved = self._unpacker.load(entry.rest, kept)
+        name, scope, shared = entry.name, self._scope, entry.shared or {}
+        saved = self._unpacker.load(entry.rest, self._trained_in(entry))
+        current: Callable[[], Any]
         if name.isidentifier():
-            places, notes = self._scope.stack.places(name, saved, entry.bindings)
+            places, notes = scope.stack.places(
+                name, saved, entry.bindings, self.models, is_named=name in self._named
+            )
             self.notes += notes
+            if not places:
+                return
             for place in places:
                 self.at_finish(operator.setitem, *place)
-            return None
-        put = functools.partial(self._scope.assign, name)  # An attribute may refuse to be set.
-        return self._loads.append((name, put, self._scope.evaluate(name), saved))
+            current = functools.partial(places[-1].home.get, places[-1].name)
+        else:
+            current = functools.partial(scope.evaluate, name)
+            put = functools.partial(scope.assign, name)  # An attribute may refuse to be set.
+            self._loads.append((name, put, current(), saved))
+        old = current()
+        # Another entry may share it, so its holders get whichever has the name by then.
+        for holder in holders.still_holding(scope, shared, old):
+            self.at_finish(lambda own: own.give(current()), holder)
+        self._later.append(lambda: holders.note(scope, name, shared, old, current()))
+
+    def _trained_in(self, entry: Entry) -> dict[int, torch.Tensor]:
+        then, now = entry.rest.trained, []
+        with contextlib.suppress(Exception):  # It is gone, or is something else by now.
+            table = Table()
+            now = [table.wholes[i] for i in table.pickle(self._scope.evaluate(entry.name)).trained]
+        kept = dict(zip(then, now, strict=True)) if len(then) == len(now) else {}
+        for index, tensor in kept.items():
+            self._copy(tensor, index, f"a tensor of `{entry.name}`")
+            self.at_finish(_clear_gradients, [tensor], False)
+        return kept
 
     def _add_progress(self, entry: Entry) -> None:
         trainer = trainers.adapt(self._scope.evaluate(entry.name.rpartition(".")[0]))

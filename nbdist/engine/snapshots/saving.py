@@ -15,7 +15,7 @@ from nbdist.engine.snapshots import memory, parts, shadows
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.memory import Block
 from nbdist.engine.snapshots.parts import Writer, host_part, rank_part
-from nbdist.engine.snapshots.scope import Scope
+from nbdist.engine.snapshots.scope import VALUE, Scope
 from nbdist.engine.snapshots.targets import Known, remember
 from nbdist.engine.snapshots.team import Team
 from nbdist.engine.training import executor
@@ -30,6 +30,7 @@ _SHADOWS = (
     "the copy of a model's weights in {names} is left out. If it should go back too, as a moving "
     "average should, use --only {only}"
 )
+_NOT_HERE = "there is no `{}`, so only the other ranks' is saved"
 _ITS_NAME = (
     "`{name}` is this snapshot's name, and the variable is left out. To save it, use --only {only}"
 )
@@ -54,25 +55,30 @@ class Look(NamedTuple):
     samples: dict[str, bytes]
     last_alike: list[str]
     counters: dict[str, float]
+    missing: list[str]  # Of the names that were asked for.
+    plain: list[str]
+    local: tuple[str, ...]
 
 
 def take(
     team: Team,
     writer: Writer,
-    scope: Scope,
+    capture: Capture,
     name: str,
     only: Sequence[str] | None,
     lost: frozenset[str],
     known: dict[int, Known],
 ) -> Report:
-    capture = Capture(scope)
+    scope = capture.scope
     shares_a_host = len(set(team.hosts)) < len(team.hosts)
 
     def look() -> Look:
         spare = team.catalog.spare
         is_ready = spare and spare.is_written
         writer.start_ahead(open_parts(team, spare)[0] if spare and is_ready else None)
-        capture.add_all(scope.items(only), only)
+        missing = [own for own in only or () if not scope.has(own)]
+        capture.add_all(scope.items(only and [own for own in only if own not in missing]), only)
+        capture.notes += [_NOT_HERE.format(own) for own in missing]
         capture.notes += _left_out(scope, capture) if only is None else ()
         if only and name not in only and any(found.name == name for found in scope.named.found):
             capture.notes.append(_ITS_NAME.format(name=name, only=",".join([name, *only])))
@@ -88,10 +94,14 @@ def take(
             samples,
             writer.alike,
             counters,
+            missing,
+            [entry.name for entry in capture.entries if only and entry.kind == VALUE],
+            capture.local,
         )
 
     looks = team.together(look)
     _refuse_a_part(looks)
+    _refuse_the_missing(team, looks)
     if not (names := union(own.names for own in looks)):
         raise SpecError(
             "the ranks' variables reach no model, optimizer or other object with a state_dict. "
@@ -109,6 +119,7 @@ def take(
     known.pop(slot.number, None)
     numbers = {rank: own.counters for rank, own in enumerate(looks)}
     record = Record(name, slot, time.time(), names, looks[0].steps, numbers=numbers)
+    record = replace(record, plain=union(own.plain for own in looks), local=looks[0].local)
     team.publish(team.catalog.with_record(record))
     remember(known.setdefault(slot.number, {}), capture.models.items())
     return Report(record, team.gather_notes([own.notes for own in looks]))
@@ -132,6 +143,15 @@ def _refuse_a_part(looks: list[Look]) -> None:
                 "it again and roll back, as that error said. If you no longer need it, run "
                 f"`del {variable}` on the ranks that have it, or name the others with --only"
             )
+
+
+def _refuse_the_missing(team: Team, looks: list[Look]) -> None:
+    """Some ranks may lack a plain value, as when rank 0 alone keeps a history."""
+    plain = union(own.plain for own in looks)
+    for name in union(own.missing for own in looks):
+        lacking = {r: own for r, own in enumerate(looks) if name in own.missing}
+        if name not in plain or any(variable_of(name) in own.lost for own in lacking.values()):
+            raise SpecError(team.attribute(dict.fromkeys(lacking, f"there is no `{name}`"))[0])
 
 
 def union(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import random
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -22,6 +23,7 @@ from nbdist.engine.training.state import Kind, Layout, Named
 from nbdist.errors import SpecError
 from nbdist.values import kinds
 from nbdist.wire import objects, scopes
+from nbdist.wire.catalog import variable_of
 
 GENERATOR, PROGRESS, VALUE = "random generator", "trainer's progress", "value"
 MODEL, OPTIMIZER, OBJECT = Kind.MODEL.value, Kind.OPTIMIZER.value, Kind.OTHER.value
@@ -39,6 +41,12 @@ class Item:
     value: Any
     trainer: str = ""
     is_shadow: bool = False  # It is compared between the ranks, as weights are.
+
+
+class Owner(NamedTuple):
+    variable: str
+    class_name: str
+    global_name: str  # Empty if no global has the object.
 
 
 def parse_names(only: str | Iterable[str] | None) -> list[str] | None:
@@ -93,6 +101,7 @@ class Scope:
     ):
         """`homes` are the globals, then each function's locals. A job's locals are `held`."""
         self.stack = stack or Stack(homes[0])
+        self.hidden = hidden
         self.variables = {n: v for home in homes for n, v in dict(home).items() if n not in hidden}
         # An object goes by a global name if it has one, since that outlasts a function's.
         self.lasting = {
@@ -115,11 +124,37 @@ class Scope:
                 items.append(Item(f"{name}.step", VALUE, value.step))
         return sorted(items, key=lambda item: item.kind != MODEL)
 
+    def has(self, name: str) -> bool:
+        with contextlib.suppress(Missing):
+            self.evaluate(name)
+            return True
+        return False
+
     def evaluate(self, name: str) -> Any:
         try:
             return eval(name, {"__builtins__": {}}, self.variables)
         except (NameError, AttributeError, LookupError, TypeError):
             raise Missing(f"there is no `{name}`") from None
+
+    def owner(self, name: str) -> Owner | None:
+        """Of an attribute or an item, if a function's variable has it."""
+        variable = variable_of(name)
+        if variable == name or variable in self.lasting or variable not in self.variables:
+            return None
+        value, namespace = self.variables[variable], self.stack.homes[0]
+        names = (n for n, own in namespace.items() if own is value and not n.startswith("_"))
+        return Owner(variable, type(value).__name__, next(names, ""))
+
+    def recall(self, owners: Iterable[Owner]) -> None:
+        """`self` may by now be a helper's, or be gone while a global still has the object."""
+        namespace, *functions = self.stack.homes
+        for variable, class_name, global_name in owners:
+            found = [home.get(variable) for home in reversed(functions)]
+            found.append(namespace.get(global_name))
+            own = next((value for value in found if type(value).__name__ == class_name), None)
+            if own is not None and own is not self.variables.get(variable):
+                self.variables[variable] = own
+                self.named = state.named(self.variables, self.lasting)
 
     def assign(self, name: str, value: Any) -> None:
         """To an attribute or an item."""

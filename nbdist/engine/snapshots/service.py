@@ -19,6 +19,7 @@ from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.snapshots import rescue, saving
 from nbdist.engine.snapshots.bindings import Stack
+from nbdist.engine.snapshots.entries import Capture, Entry
 from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
 from nbdist.engine.snapshots.packing import is_storable, local
@@ -58,6 +59,7 @@ class Service:
         self._writer = Writer()
         self._known: defaultdict[int, Known] = defaultdict(dict)  # By slot.
         self._survey: rescue.Survey | None = None
+        self._plain: list[Entry] = []  # The values that the user last named. A death saves them.
         self._trials = Trials()
         hold.boundaries.listeners.append(self._trials.note_seed)
         counters.count_steps()
@@ -74,7 +76,9 @@ class Service:
         with self._scope(callers(sys._getframe())) as scope:
             team = self._team(f"nbdist.snapshot({name!r})")
             lost = RankNames.current.lost() - scope.variables.keys()
-            report = saving.take(team, self._writer, scope, name, names, lost, self._known)
+            capture = Capture(scope)
+            report = saving.take(team, self._writer, capture, name, names, lost, self._known)
+            self._note_plain(report, capture.entries)
             if self._hold.boundaries.is_in_a_step and _has_gradients(scope):
                 report = replace(report, notes=(*report.notes, _IN_A_STEP))
         return self._told(report) if in_code else report
@@ -86,12 +90,16 @@ class Service:
             rollback = Rollback(team, scope, name, in_code, self._known)
             before = Standing.of(scope) if in_code else None
             report = rollback.run(names, self._interrupts.deferred)
+            self._note_plain(report, rollback.entries)
             if before and not report.record.is_automatic:
                 notes = self._trials.notes(report.record.time, before, Standing.of(scope))
                 report = replace(report, notes=(*report.notes, *notes))
         self._hold.keep_buffers()
         RankNames.current.rolled_back()
         return self._told(report) if in_code else report
+
+    def _note_plain(self, report: Report, entries: list[Entry]) -> None:
+        self._plain = [own for own in entries if own.name in report.record.plain] or self._plain
 
     def _told(self, report: Report) -> Report:
         for note in report.notes:
@@ -104,6 +112,8 @@ class Service:
         records = team.catalog.records if names is None else map(team.catalog.require, names)
         dropped = [record.name for record in records]
         team.publish(team.catalog.without(dropped))
+        if not any(record.plain for record in team.catalog.records):
+            self._plain = []
         if any(name.startswith(AUTOMATIC) for name in dropped):
             RankNames.current.forget_saved()
         return dropped
@@ -112,11 +122,14 @@ class Service:
         """While there are no process groups, so that no `state_dict` can wait for a dead rank."""
         failed = tasks.last_failure.__traceback__ if tasks.last_failure else None
         stack = [frame for frame, _ in traceback.walk_tb(failed)][::-1]
-        own = (f for f in _users(stack) if f.f_code.co_flags & inspect.CO_OPTIMIZED)
-        functions = [self._hold.variables(), *(dict(frame.f_locals) for frame in own)]
+        own, held = _users(stack), _users(reversed(self._hold.frames))
+        homes = {f: dict(f.f_locals) for f in own if f.f_code.co_flags & inspect.CO_OPTIMIZED}
+        functions = [self._hold.variables(), *homes.values()]
+        running = Stack(self._shell.user_ns, [*held, *own], self._hold.functions() | homes, held)
         with _plain_modes():
-            owners = rescue.owners(self._new_scope([]), functions)
-            self._survey = rescue.Survey(self._new_scope(owners), RankNames.current.is_touched)
+            plain = rescue.as_they_are_now(self._new_scope(functions, running), self._plain)
+            scope = self._new_scope(rescue.owners(self._new_scope([]), functions))
+            self._survey = rescue.Survey(scope, RankNames.current.is_touched, plain)
 
     def forget_survey(self) -> None:
         self._survey = None

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.utils._pytree import tree_leaves
 
 from nbdist.engine.snapshots.packing import identity, is_storable, local
 from nbdist.engine.snapshots.scope import VALUE, Item, Scope, assignable, kind_of
@@ -27,7 +28,7 @@ def find(scope: Scope) -> list[Item]:
     models = [_Shapes(state.unwrap(found.value)) for found in met]
     found: dict[str, Any] = {}
     for variable, name, value in candidates:
-        if any(shapes.fit(value) for shapes in models):
+        if any(shapes.fit(value) for shapes in models) and not _has_an_optimizer(scope, value):
             whole = scope.variables[variable]
             is_plain = type(whole) in _CONTAINERS and not state.named({variable: whole}).found
             found.update({variable: whole} if is_plain else {name: value})
@@ -80,6 +81,11 @@ class _Shapes:
         tensors = set(map(identity, filter(torch.is_tensor, items)))
         shapes = Counter(tuple(item.shape) for item in items)
         return Counter() < self._trained <= shapes and tensors.isdisjoint(map(identity, self._own))
+
+
+def _has_an_optimizer(scope: Scope, value: Any) -> bool:
+    """As master weights do, which are saved with it."""
+    return scope.named.trains(tree_leaves(value))
 
 
 def _starts_with_an_array(value: Any) -> bool:

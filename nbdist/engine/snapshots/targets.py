@@ -43,7 +43,7 @@ class Targets:
         known: Known,
         only: Sequence[str] | None = None,
     ) -> None:
-        self._only = only
+        self.only = only
         self._scope = scope
         self._known = known
         self._entries = [entry for entry in entries if entry.kind not in (VALUE, PROGRESS)]
@@ -58,7 +58,7 @@ class Targets:
 
     def of(self, entry: Entry) -> list[Any]:
         """What has its name, and what has its place in a list or dict. Raises if there is none."""
-        if self._only and not self._is_asked(entry.name):
+        if self.only and not self._is_asked(entry.name):
             asked = (self._at(name, entry.kind) for name in filter(self._is_asked, entry.aliases))
             if found := _distinct(asked):
                 return found
@@ -79,7 +79,7 @@ class Targets:
         return next((n for n in entry.aliases if _key(self._at(n, entry.kind)) in targets), "")
 
     def _is_asked(self, name: str) -> bool:
-        return any(is_within(name, asked) for asked in self._only or ())
+        return any(is_within(name, asked) for asked in self.only or ())
 
     def _placed(self, entry: Entry) -> list[Any]:
         """What is in its places, unless that is some entry's by name."""

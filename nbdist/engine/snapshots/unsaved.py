@@ -64,7 +64,8 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
     is_model = isinstance(owner, torch.nn.Module)
     for path, part in owner.named_modules() if is_model else [("", owner)]:
         own, prefix = objects.attributes(part), path and f"{path}."
-        is_users = _is_users(type(part))
+        kind: type = type(part)
+        is_users = _is_users(kind)
         for key in sorted(own.keys() - _MODULE_PARTS):
             if is_users or not key.startswith("_"):
                 yield prefix + key, own[key]

@@ -111,7 +111,10 @@ class Named:
         return places
 
     def is_trained(self, model: Any) -> bool:
-        return not self._trained.isdisjoint(map(id, parameters_of(model)))
+        return self.trains(parameters_of(model))
+
+    def trains(self, tensors: Iterable[Any]) -> bool:
+        return not self._trained.isdisjoint(map(id, tensors))
 
     @functools.cached_property
     def _trained(self) -> set[int]:
@@ -198,6 +201,11 @@ def _walk(variables: dict[str, Any], depth: int, preferred: Container[str] = ())
 
 def _is_opaque(kind: type) -> bool:
     return issubclass(kind, _OPAQUE) or str(kind.__module__).partition(".")[0] in _OPAQUE_PACKAGES
+
+
+def parts_of(value: Any) -> list[tuple[str, Any]]:
+    """As `named` follows them. A long container gives its items only if they hold state."""
+    return [] if _is_opaque(type(value)) else _parts(value, 0)
 
 
 def _parts(value: Any, depth: int) -> list[tuple[str, Any]]:
