@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_leaves
 
 from nbdist.engine.snapshots.packing import identity, is_storable, local
 from nbdist.engine.snapshots.scope import VALUE, Item, Scope, assignable, kind_of
@@ -85,7 +84,8 @@ class _Shapes:
 
 def _has_an_optimizer(scope: Scope, value: Any) -> bool:
     """As master weights do, which are saved with it."""
-    return scope.named.trains(tree_leaves(value))
+    items = value.values() if isinstance(value, dict) else value
+    return scope.named.trains([value] if torch.is_tensor(value) else items)
 
 
 def _starts_with_an_array(value: Any) -> bool:
