@@ -64,6 +64,7 @@ class Record:
     # By rank, plain variables that it does not restore and that a rollback should name.
     numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     plain: tuple[str, ...] = ()  # Of its names, the plain values that the user asked for.
+    unequal: tuple[str, ...] = ()  # Those of them that each rank has its own of.
     local: tuple[str, ...] = ()  # Of the others, those that only a function's variables reach.
     # Only for one that was taken after a death:
     digest: bytes = b""
@@ -71,6 +72,7 @@ class Record:
     source: str = ""  # The user's snapshot that it is, kept from being replaced.
     lent: Mapping[str, bytes] = field(default_factory=dict)  # What may have been one rank's own.
     lender: int = 0
+    counts: tuple[str, ...] = ()  # Notes on plain counters that may not fit the optimizer's steps.
     due: tuple[str, ...] = ()  # The schedulers that had yet to follow their optimizer's last step.
 
     @property

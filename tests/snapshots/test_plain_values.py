@@ -124,7 +124,7 @@ def test_a_functions_step_outlasts_it_as_a_global(kernel, training):
     training.build()
     training.on_ranks("globals().pop('step', None)")
     training.on_ranks(f"def fit(step): nbdist.snapshot(only={ONLY!r})\nfit(100)")
-    assert "The global `step` now has it" in kernel.run("%nbdist rollback").stdout
+    assert "the global `step` now has it" in kernel.run("%nbdist rollback").stdout
     assert kernel.ranks("step") == [100, 100]
 
 
@@ -211,11 +211,29 @@ def test_self_is_the_object_that_took_the_snapshot(kernel, training, only, recov
     assert kernel.ranks("loop.step, loop.helper.step, 'self' in globals()") == [(5, 777, False)] * 2
 
 
+HOLDERS = """
+class Log:
+    def __init__(self, own): self.own = own
+    def add(self, value): self.own.append(value)
+    def redo(self): self.add(2); nbdist.rollback(); self.add(3)
+def nested(depth): return nn.Sequential(nested(depth - 1)) if depth else nn.Identity()
+def inmost(model): return list(model.modules())[-1]
+def hook(own): return lambda module, given, result: own.append(result)
+"""
+
+
 @pytest.mark.parametrize(
     "holder, only, add",
     [
-        ("holder = types.SimpleNamespace(own=history)", "history", "holder.own.append"),
-        ("holder = types.SimpleNamespace(own=history)", "holder", "holder.own.append"),
+        ("holder = Log(history)", "history", "holder.add"),
+        ("holder = [Log(history)]", "history", "holder[0].add"),
+        ("holder = Log(history)", "holder,history", "holder.add"),
+        (
+            "holder = nested(8); inmost(holder).own = history",
+            "history",
+            "inmost(holder).own.append",
+        ),
+        ("holder = nested(1); holder.register_forward_hook(hook(history))", "history", "holder"),
         ("holder = {'own': history}", "holder,history", "holder['own'].append"),
         ("holder = {'own': history}", "history,holder", "holder['own'].append"),
         ("holder = history.append", "history", "holder"),
@@ -223,7 +241,7 @@ def test_self_is_the_object_that_took_the_snapshot(kernel, training, only, recov
     ],
 )
 def test_what_shared_a_value_still_does(kernel, training, holder, only, add):
-    training.on_ranks(f"import types\nhistory = [1]\n{holder}")
+    training.on_ranks(f"{HOLDERS}history = [1]\n{holder}")
     kernel.run(f"%nbdist snapshot --only {only}")
     for _ in range(2):
         training.on_ranks(f"{add}(2)")
@@ -235,13 +253,40 @@ def test_an_argument_that_it_was_passed_as_goes_back(kernel, training):
     training.on_ranks("history = [1]; nbdist.snapshot(only='history')")
     code = "def fit(own): own.append(2); nbdist.rollback(); own.append(3)\nfit(history); history"
     assert kernel.ranks(code) == [[1, 3]] * 2
+    assert kernel.ranks(f"{HOLDERS}Log(history).redo(); history") == [[1, 3]] * 2
+
+
+@pytest.mark.parametrize(
+    "keep, kept",
+    [
+        ("kept = {'base': history}", "kept['base']"),
+        ("kept = history", "kept"),
+        ("import types; kept = types.SimpleNamespace(own=history)", "kept.own"),
+        ("kept = lambda own=history: own", "kept.__defaults__[0]"),
+        ("kept = (lambda own: (yield own))(history)", "kept.gi_frame.f_locals['own']"),
+    ],
+)
+def test_data_that_shared_a_value_keeps_it_and_is_named(kernel, training, keep, kept):
+    training.on_ranks(f"history = [1]; {keep}")
+    kernel.run("%nbdist snapshot --only history")
+    assert f"`{kept}` did not go back" in kernel.run("%nbdist rollback").stdout
+    training.on_ranks("history.append(2)")
+    assert "Note" not in kernel.run("%nbdist rollback").stdout
+    assert kernel.ranks(f"history.append(3); {kept}") == [[1]] * 2
+
+
+def test_an_item_that_was_added_beside_a_model_is_named(kernel, training):
+    training.on_ranks("run = {'model': network(), 'step': 0}")
+    kernel.run("%nbdist snapshot --only run")
+    training.on_ranks("run['best'] = 0.1")
+    assert "`run['best']` came after the snapshot" in kernel.run("%nbdist rollback").stdout
 
 
 def test_a_result_that_was_put_away_is_kept_and_a_holder_left_behind_is_told(kernel, training):
     training.on_ranks("history, results = [1], {}; pair = (0, history)")
     kernel.run("%nbdist snapshot --only history")
     training.on_ranks("history.append(2); results['a'] = first = history")
-    assert "Note: `first`, `pair[1]` still has" in kernel.run("%nbdist rollback").stdout
+    assert "Note: `pair[1]`, `first` did not go back" in kernel.run("%nbdist rollback").stdout
     assert kernel.ranks("history, results['a'], first") == [([1], [1, 2], [1, 2])] * 2
 
 
@@ -274,6 +319,19 @@ def whole_run(resumes):
     return first, step, scheduler.last_epoch""")
     training.on_ranks("whole_run(False)", "RankDiedError")
     assert kernel.ranks("whole_run(True)") == [(6, 10, 10)] * 2
+
+
+@pytest.mark.parametrize("ahead, words", [(0, ""), (1, "set it to 3"), (9, "in the middle of")])
+def test_a_new_rank_keeps_its_own_values_and_hears_of_a_wrong_count(kernel, training, ahead, words):
+    training.build()
+    training.on_ranks(f"count, part = 0, [rank]; nbdist.snapshot(only='{STATE}, count, part')")
+    training.on_ranks(f"train({STATE}, 3); count += 3 + {ahead}")
+    assert "its own `part`" in training.kill(1)
+    training.build()
+    training.on_ranks("count, part = 0, [rank]")
+    said = kernel.run("%nbdist rollback").stdout
+    assert words in said and ("counts" in said) == bool(words)
+    assert kernel.ranks("count, part") == [(3 + ahead, [0]), (3 + ahead, [1])]
 
 
 def test_a_snapshot_on_one_rank_is_not_sent_to_solo(training, kernel):

@@ -27,7 +27,7 @@ _ANOTHER = (
 _TWO = "`{name}` is now {chosen}. At the snapshot, {function}() had {inner} and its caller {outer}"
 _RENAMED = "`{name}` of {function}() was its caller's `{own}`. The caller's `{name}` stays as it is"
 _LEFT = "`{name}`{value} was a variable of {function}(), which is not running. "
-_NOW_GLOBAL = "The global `{name}` now has it, and a variable of another name stays as it is"
+_NOW_GLOBAL = "Only the global `{name}` now has it. To have it in that function, roll back there"
 _NOWHERE = "The `{name}` outside it is another, which stays as it is unless `only` names it"
 _IN_A_FOR = (
     "the `for` loop over `{name}` does not go back, so the steps that were undone are not made "

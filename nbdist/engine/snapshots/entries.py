@@ -8,17 +8,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
-import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy
 import torch
+import xxhash
 
-from nbdist.engine import seeding
 from nbdist.engine.snapshots import holders, trainers, unsaved
 from nbdist.engine.snapshots.bindings import Binding
-from nbdist.engine.snapshots.packing import Pickled, Table, Target, is_storable
+from nbdist.engine.snapshots.generators import generator_state, global_generators
+from nbdist.engine.snapshots.packing import Pickled, Table, Target, digest_heads, is_storable
 from nbdist.engine.snapshots.scope import (
     GENERATOR,
     MODEL,
@@ -29,15 +28,16 @@ from nbdist.engine.snapshots.scope import (
     Item,
     Owner,
     Scope,
+    assignable,
     is_flattened,
     is_within,
+    kind_of,
 )
 from nbdist.engine.snapshots.team import describe
 from nbdist.engine.training import counters, state, wrappers
 from nbdist.engine.training.state import Layout
 from nbdist.errors import SpecError
 from nbdist.wire.catalog import variable_of
-from nbdist.wire.survey import fingerprint
 
 WEIGHT, STATE, GROUP = "weight", "state", "group"  # The first word of an optimizer's keys.
 _FEW = 4096
@@ -56,7 +56,7 @@ class Entry(NamedTuple):
     is_vital: bool = False  # A model that an optimizer trains, or that the user named.
     owner: Owner | None = None
     bindings: tuple[Binding, ...] = ()  # Of a plain variable.
-    shared: holders.Shared | None = None  # Likewise.
+    shares: tuple[holders.Share, ...] = ()  # Likewise.
     marks: unsaved.Marks | None = None  # Of an object with a `state_dict`.
 
 
@@ -87,6 +87,7 @@ class Capture:
         self.entries: list[Entry] = []
         self.models: dict[str, Any] = {}
         self.random = b""
+        self.contents: dict[str, list[str]] = {}  # Of the named objects that go part by part.
         self.notes: list[str] = []
         self.step_counts: dict[str, int] = {}  # By optimizer.
         self.joint: list[str] = []  # The entries that are replicated or sharded.
@@ -104,6 +105,9 @@ class Capture:
                 if item.kind not in (OBJECT, GENERATOR, VALUE) or item.name in (only or ()):
                     raise SpecError(f"{why}; name the other variables with --only") from error
                 self.notes.append(f"{why}, and is left out")
+        for name in set(only or ()) - {entry.name for entry in self.entries}:
+            if self.scope.has(name) and kind_of(value := self.scope.evaluate(name)) == VALUE:
+                self.contents[name] = list(assignable(name, value))
 
     def add_again(self, entry: Entry, value: Any) -> None:
         """An earlier snapshot's plain entry, with the value that it has now."""
@@ -141,6 +145,13 @@ class Capture:
     def samples(self) -> dict[str, bytes]:
         """They tell most entries that differ apart, at no cost."""
         return {name: self.table.sample(own[-1]) for name, own in self.comparable.items()}
+
+    def plain_digests(self) -> dict[str, bytes]:
+        found = {}
+        for name, own in ((e.name, e.rest) for e in self.entries if e.kind == VALUE):
+            heads = digest_heads(self.table.tensors[i] for i in (*own.tensors, *own.buffers))
+            found[name] = xxhash.xxh3_64_digest(own.data + heads)
+        return found
 
     def has_nan(self) -> bool:
         """One spreads to all weights in a step or two, so a few tell."""
@@ -201,7 +212,7 @@ class Capture:
                 item.kind == MODEL and (is_named or self.scope.named.is_trained(core)),
                 self.scope.owner(item.name),
                 self.scope.stack.bindings(item.name) if is_variable else (),
-                holders.find(self.scope, item.name, item.value) if item.kind == VALUE else None,
+                holders.find(self.scope, item.name, item.value) if item.kind == VALUE else (),
                 None if item.kind in (VALUE, GENERATOR, PROGRESS) else unsaved.marks(core),
             )
         )
@@ -287,29 +298,3 @@ def outline(parameters: list[torch.Tensor], scope: Scope) -> Outline:
 
 def _have_gradients(owner: object) -> bool:
     return any(p.is_leaf and p.grad is not None for p in state.parameters_of(owner))
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, numpy.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()  # A tensor is slow to pickle.
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
-
-
-def generator_digests(items: Iterable[Item]) -> dict[str, bytes]:
-    states = ((item.name, generator_state(item.value)) for item in items if item.kind == GENERATOR)
-    return {name: fingerprint(own, {}) or b"" for name, own in states}
-
-
-def set_generator_state(generator: Any, saved: Any) -> None:
-    if isinstance(generator, numpy.random.Generator):
-        generator.bit_generator.state = saved
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(saved))
-    else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(saved)
-
-
-def global_generators() -> list[Any]:
-    return [random, numpy.random, *seeding.torch_generators()]

@@ -1,15 +1,15 @@
 """Keeps a plain value shared: `trainer.state` and `state` are one object again after a rollback.
 
-The value is not restored in place, since that would overwrite a result that was put away since, as
-by `results[lr] = history`. Instead, whatever held it at the snapshot gets the restored one too.
+The value is not restored in place, since that would overwrite a result, as in `results[lr] =
+history`. Instead, code that used it at the snapshot gets the restored one. Data keeps the old one.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Container, Iterator
-from types import BuiltinMethodType, MethodType
+from collections.abc import Collection, Container, Iterator
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
 from typing import Any, NamedTuple
 
 import numpy
@@ -22,50 +22,68 @@ from nbdist.values import kinds
 from nbdist.wire import scopes
 from nbdist.wire.catalog import list_names, variable_of
 
-# By holder, as `trainer.losses`, the way from the value to what it holds, as `['train']`.
-Shared = dict[str, str]
-
 _MUTABLE = (dict, list, set, deque, numpy.ndarray, torch.Tensor)
 _METHODS = (MethodType, BuiltinMethodType)
-_DEPTH = 4
-_STALE = "{holders} still has `{name}` as it was before the rollback. If it should not, set it anew"
+_DEPTH = 6
+_STALE = (
+    "{holders} did not go back with `{name}`, and no longer shares it. If it should, set it anew, "
+    "or name both in the snapshot"
+)
 
 
-class Holder(NamedTuple):
-    home: Variables
-    name: str
-    way: str
+class Share(NamedTuple):
+    name: str  # As `trainer.losses`.
+    way: str  # From the value to what is held, as `['train']`.
+    is_code: bool  # A function's, or that of an object with methods.
+
+
+class Holders:
+    """What shares a value now, as it did at the snapshot or because it was passed on."""
+
+    def __init__(
+        self, scope: Scope, shares: Collection[Share], value: Any, restored: Collection[str]
+    ) -> None:
+        self._scope, self._old = scope, value
+        homes, ways = scope.stack.homes, _ways(value)
+        self._shares = [(h, own) for own in shares for h in homes if _holds(h, own, value)]
+        self._following = [
+            (home, own)
+            for home, own in self._shares
+            if own.is_code or any(is_within(own.name, name) for name in restored)
+        ]
+        for home, name in scope.stack.arguments():
+            attributes = state.parts_of(home[name]) if _has_methods(home[name]) else ()
+            self._following += [
+                (home, Share(name + step, ways[id(part)], is_code=True))
+                for step, part in (("", home[name]), *attributes)
+                if id(part) in ways
+            ]
 
     def give(self, value: Any) -> None:
-        with contextlib.suppress(Exception):  # A tuple refuses, and is then named as stale.
-            exec(f"{self.name} = _value", {"_value": _follow(value, self.way)}, self.home)
+        for home, own in self._following:
+            with contextlib.suppress(Exception):  # A tuple refuses, and is then named as stale.
+                exec(f"{own.name} = _value", {"_value": _follow(value, own.way)}, home)
+
+    def note(self, name: str, value: Any) -> str:
+        """On those that did not get `value`. A dict or list that took the old one means to."""
+        stale = [own.name for home, own in self._shares if not _holds(home, own, value)]
+        if self._old is not value and _is_mutable(self._old):
+            later = _shares(self._scope, {id(self._old): ""})
+            stale += [own.name for own in later if "[" not in own.name]
+        stale = [own for own in dict.fromkeys(stale) if not variable_of(own).startswith("_")]
+        return _STALE.format(holders=list_names(stale), name=name) if stale else ""
 
 
-def find(scope: Scope, name: str, value: Any) -> Shared:
-    ways = _ways(value)
-    found = _holding(scope, ways) if ways else ()
-    return {holder: way for holder, way in found if not is_within(holder, name)}
+def find(scope: Scope, name: str, value: Any) -> tuple[Share, ...]:
+    found = _shares(scope, ways) if (ways := _ways(value)) else ()
+    return tuple(own for own in found if not is_within(own.name, name))
 
 
-def still_holding(scope: Scope, shared: Shared, now: Any) -> list[Holder]:
-    """Those that share the value `now` as they did then, and arguments that it was passed as."""
-    found = []
-    for name, way in shared.items():
-        for home in scope.stack.homes:
-            with contextlib.suppress(Exception):  # It is gone.
-                own, part = eval(name, {"__builtins__": {}}, home), _follow(now, way)
-                is_same = own is part or (type(own) in _METHODS and own == part)
-                found += [Holder(home, name, way)] * is_same
-    ways, arguments = _ways(now), scope.stack.arguments()
-    return found + [Holder(h, n, ways[id(h[n])]) for h, n in arguments if id(h[n]) in ways]
-
-
-def note(scope: Scope, name: str, shared: Shared, old: Any, new: Any) -> str:
-    """On those that were left with the old value. In a dict or a list, that is what was meant."""
-    found = _holding(scope, {id(old): ""}) if old is not new and _is_mutable(old) else ()
-    stale = [own for own, _ in found if own in shared or "[" not in own]
-    stale = [own for own in dict.fromkeys(stale) if not variable_of(own).startswith("_")]
-    return _STALE.format(holders=list_names(stale), name=name) if stale else ""
+def _holds(home: Variables, share: Share, value: Any) -> bool:
+    with contextlib.suppress(Exception):  # It is gone.
+        own, part = eval(share.name, {"__builtins__": {}}, home), _follow(value, share.way)
+        return own is part or (type(own) in _METHODS and own == part)
+    return False
 
 
 def _follow(value: Any, way: str) -> Any:
@@ -75,34 +93,58 @@ def _follow(value: Any, way: str) -> Any:
 def _ways(value: Any) -> dict[int, str]:
     """By id, the mutable objects in a value."""
     found = reversed(list(_references([{"": value}], ())))
-    return {id(part): way for way, part in found if _is_mutable(part)}
+    return {id(part): way for way, part, _ in found if _is_mutable(part)}
 
 
-def _holding(scope: Scope, ways: dict[int, str]) -> Iterator[tuple[str, str]]:
+def _shares(scope: Scope, ways: dict[int, str]) -> Iterator[Share]:
     homes = [{n: v for n, v in home.items() if n not in scope.hidden} for home in scope.stack.homes]
-    for name, part in _references(homes, ways):
+    for name, part, owner in _references(homes, ways):
         if id(part) in ways:
-            yield name, ways[id(part)]
+            is_local = any(owner is home for home in homes[1:])
+            yield Share(name, ways[id(part)], is_local or _has_methods(owner))
         elif type(part) in _METHODS and id(part.__self__) in ways:
-            yield name, f"{ways[id(part.__self__)]}.{part.__name__}"
+            yield Share(name, f"{ways[id(part.__self__)]}.{part.__name__}", is_code=True)
 
 
-def _references(homes: list[Variables], ends: Container[int]) -> Iterator[tuple[str, Any]]:
-    """Each object's parts come once, under a global name if it has one."""
+def _references(homes: list[Variables], ends: Container[int]) -> Iterator[tuple[str, Any, Any]]:
+    """Each with its owner. An object's parts come once, under a global name if it has one."""
     seen = set()
     for home in homes:
-        queue = deque((name, value, _DEPTH) for name, value in home.items())
+        queue = deque((name, value, home, _DEPTH) for name, value in home.items())
         while queue:
-            name, value, depth = queue.popleft()
-            yield name, value
-            owner = value.__self__ if type(value) in _METHODS else value
-            if depth and id(value) not in seen and id(owner) not in ends:
+            name, value, owner, depth = queue.popleft()
+            yield name, value, owner
+            bound = value.__self__ if type(value) in _METHODS else value
+            if depth and id(value) not in seen and id(bound) not in ends:
                 seen.add(id(value))
-                queue += [(name + step, part, depth - 1) for step, part in state.parts_of(value)]
+                for step, part in _parts(value):
+                    is_layer = issubclass(type(part), torch.nn.Module)
+                    queue.append((name + step, part, value, depth - (not is_layer)))
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    parts, kind = state.parts_of(value), type(value)
+    if issubclass(kind, torch.nn.Module) and "_modules" in vars(value):  # It may be half built.
+        parts += [(f"._modules[{k!r}]", v) for k, v in value._modules.items()]
+        parts += [(f"._forward_hooks[{k}]", v) for k, v in value._forward_hooks.items()]
+        parts += [(f"._forward_pre_hooks[{k}]", v) for k, v in value._forward_pre_hooks.items()]
+        parts += [(f"._backward_hooks[{k}]", v) for k, v in value._backward_hooks.items()]
+    elif kind is FunctionType:
+        parts += [(f".__defaults__[{i}]", v) for i, v in enumerate(value.__defaults__ or ())]
+    elif kind is GeneratorType and value.gi_frame and not value.gi_running:
+        parts += [(f".gi_frame.f_locals[{k!r}]", v) for k, v in value.gi_frame.f_locals.items()]
+    return parts
+
+
+def _has_methods(value: Any) -> bool:
+    """Unlike a dict, or a dataclass that is only a record."""
+    members = (item for kind in type(value).__mro__ for item in vars(kind).items())
+    methods = (name for name, member in members if type(member) is FunctionType)
+    is_record = issubclass(type(value), (dict, list, tuple))
+    return callable(value) or (not is_record and any(name[0] != "_" for name in methods))
 
 
 def _is_mutable(value: Any) -> bool:
     kind = type(value)
-    return (
-        issubclass(kind, _MUTABLE) or kinds.is_plain_instance(value) or scopes.is_users_class(kind)
-    )
+    is_users = kinds.is_plain_instance(value) or scopes.is_users_class(kind)
+    return is_users or issubclass(kind, _MUTABLE)

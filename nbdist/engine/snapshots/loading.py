@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist.engine.snapshots import entries, parts, saving, shadows, trainers
+from nbdist.engine.snapshots import generators, parts, saving, shadows, trainers
 from nbdist.engine.snapshots.entries import Entry
 from nbdist.engine.snapshots.packing import Unpacker
 from nbdist.engine.snapshots.restoring import Plan, Refused
@@ -25,6 +25,7 @@ from nbdist.engine.snapshots.scope import (
     PROGRESS,
     Missing,
     Scope,
+    assignable,
     is_within,
 )
 from nbdist.engine.snapshots.targets import Known, Targets, remember
@@ -53,9 +54,11 @@ _RANDOM_LOST = (
     "the same numbers, as to share out one shuffle, seed them all again"
 )
 _AT_THE_DEATH = "these numbers are not restored, and at the death were: {}"
-_MID_STEP = (
-    "{names} went back to the moment of the death, so a count may be one off the optimizer's"
+_WAS_ITS_OWN = (
+    "each rank had its own {}, so this one's went with the old process and stays as it is. Your "
+    "own snapshot has it as it was then"
 )
+_ADDED = "{} came after the snapshot, and stays"
 _LENT = "{} came from rank {}"
 _COUNTED_ON = (
     "these counters are not restored, and at the snapshot were: {}. If they set the learning rate, "
@@ -88,8 +91,8 @@ class Rollback:
         self, only: Sequence[str] | None, uninterrupted: Callable[[], AbstractContextManager[None]]
     ) -> Report:
         team, record = self._team, self._record
-        copies, generators = zip(*team.together(lambda: self._open(only)), strict=True)
-        spared, self._seeded_alike = saving.union(copies), saving.equal(generators)
+        copies, seeded = zip(*team.together(lambda: self._open(only)), strict=True)
+        spared, self._seeded_alike = saving.union(copies), saving.equal(seeded)
         findings = team.together(lambda: self._check(only, spared))
         if unknown := [n for n in only or () if not any(n in f.asked for f in findings)]:
             raise SpecError(
@@ -134,7 +137,7 @@ class Rollback:
         self._targets = Targets(self._scope, self._manifest.entries, self._known, only)
         copies = () if only else self._targets.later_copies()
         items = self._scope.items(None) if self._record.is_automatic else ()
-        return [e.name for e in copies if not self._misfits(e)], entries.generator_digests(items)
+        return [e.name for e in copies if not self._misfits(e)], generators.generator_digests(items)
 
     def _misfits(self, entry: Entry) -> bool:
         """One of another shape is no copy, but a change that the user must hear of."""
@@ -154,7 +157,7 @@ class Rollback:
             chosen = [e for e in chosen if e.kind != GENERATOR or e.name in self._seeded_alike]
         progress = {e.trainer: unpacker.load(e.rest) for e in chosen if e.kind == PROGRESS}
         unfinished = {name for name, own in progress.items() if own.is_unfinished}
-        problems, skipped = {}, []
+        problems, skipped, plan.names = {}, [], [entry.name for entry in chosen]
         for entry in sorted(chosen, key=_place):
             try:
                 plan.add(entry)
@@ -189,11 +192,7 @@ class Rollback:
         else:
             notes.append(_RANDOM_LOST)
         notes += self._record.unfinished([entry.name for entry in chosen])
-        if self._record.digest and (
-            plain := [e.name for e in chosen if e.name in self._record.plain]
-        ):
-            notes.append(_MID_STEP.format(names=list_names(plain)))
-            notes += [_LENT.format(list_names(plain), self._record.lender)] * manifest.is_lent
+        notes += self._on_plain_values(plan.names)
         if only is None and (others := self._others()):
             notes.append(f"the snapshot does not have {list_names(others)}")
         return Finding([entry.name for entry in chosen], asked, problems, notes, bool(skipped))
@@ -281,6 +280,22 @@ class Rollback:
         is_free = any(parameter.requires_grad for parameter in state.parameters_of(model))
         return not is_live and (is_free or was_loaded(model, self._record.time))
 
+    def _on_plain_values(self, chosen: list[str]) -> list[str]:
+        record, scope = self._record, self._scope
+        plain = [name for name in chosen if name in record.plain]
+        notes = list(record.counts) if plain else []
+        if self._manifest.is_lent:
+            notes += [_LENT.format(list_names(plain), record.lender)] * bool(plain)
+            notes += [_WAS_ITS_OWN.format(list_names(record.unequal))] * bool(record.unequal)
+        added = [
+            part
+            for name, then in self._manifest.contents.items()
+            if any(is_within(own, name) for own in chosen) and scope.has(name)
+            for part in assignable(name, scope.evaluate(name))
+            if part not in then
+        ]
+        return notes + [_ADDED.format(list_names(added))] * bool(added)
+
     def _left_as_it_is(self) -> list[str]:
         # Another rank's attributes, such as its number, say nothing of this one's.
         notes = [] if self._manifest.is_lent else self._plan.left_as_it_is()
@@ -355,8 +370,8 @@ def _place(entry: Entry) -> tuple[bool, bool]:
 
 
 def _set_random_state(pickled: bytes) -> None:
-    for pair in zip(entries.global_generators(), pickle.loads(pickled), strict=True):
-        entries.set_generator_state(*pair)
+    for pair in zip(generators.global_generators(), pickle.loads(pickled), strict=True):
+        generators.set_generator_state(*pair)
 
 
 def _is_made_later(entry: Entry, resumes: bool, scope: Scope) -> bool:

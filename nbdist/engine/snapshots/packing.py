@@ -22,6 +22,7 @@ from nbdist.wire import codec, definitions
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_WORDS = 1024
 _SAMPLE_ELEMENTS = 8
+HEAD_ELEMENTS = 1 << 16
 _BUFFER_BYTES = 1 << 16
 _CACHED_BYTES = 1 << 18  # With its copy, it must fit a core's own cache.
 
@@ -208,6 +209,17 @@ class Table:
         if sums:
             hashed.update(torch.cat(sums).cpu().numpy().data)
         return hashed.digest()
+
+
+def digest_heads(tensors: Iterable[torch.Tensor]) -> bytes:
+    """Of their first elements. Flattening would copy all of an expanded one."""
+    table, heads = Table(), []
+    for tensor in map(local, tensors):
+        for axis, size in enumerate(tensor.shape):
+            rest = max(1, tensor.shape[axis + 1 :].numel())
+            tensor = tensor.narrow(axis, 0, min(size, max(1, HEAD_ELEMENTS // rest)))
+        heads.append(table.add(tensor))
+    return table.digest(heads, {})
 
 
 def _pour(pieces: list[Piece], hashed: xxhash.xxh3_128) -> None:

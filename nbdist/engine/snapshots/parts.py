@@ -32,6 +32,7 @@ class Manifest(NamedTuple):
     offsets: array[int]  # In the host's part, or else from the end of the manifest.
     own_bytes: int
     shared_bytes: int
+    contents: dict[str, list[str]]  # As in a `Capture`.
     is_lent: bool = False
 
 
@@ -60,7 +61,14 @@ def lay_out(capture: Capture, alike: Collection[str]) -> Manifest:
         sizes.append(end)
     own_bytes, shared_bytes = sizes
     return Manifest(
-        capture.entries, capture.random, table.stored, members, offsets, own_bytes, shared_bytes
+        capture.entries,
+        capture.random,
+        table.stored,
+        members,
+        offsets,
+        own_bytes,
+        shared_bytes,
+        capture.contents,
     )
 
 

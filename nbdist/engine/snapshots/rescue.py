@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import xxhash
 
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import saving, shadows
 from nbdist.engine.snapshots.bindings import Variables
-from nbdist.engine.snapshots.entries import Capture, Entry, generator_digests
+from nbdist.engine.snapshots.entries import Capture
+from nbdist.engine.snapshots.generators import generator_digests
 from nbdist.engine.snapshots.loading import rollback_line
 from nbdist.engine.snapshots.parts import Writer
+from nbdist.engine.snapshots.plain import Asked, Value
 from nbdist.engine.snapshots.saving import Loan
 from nbdist.engine.snapshots.scope import GENERATOR, Scope, is_within
 from nbdist.engine.snapshots.team import Team, describe
@@ -24,8 +24,6 @@ from nbdist.engine.training.state import Kind, Layout
 from nbdist.errors import SpecError
 from nbdist.values.durations import in_words
 from nbdist.wire.catalog import Catalog, Record, list_names, variable_of
-
-Plain = list[tuple[Entry, Any]]
 
 _THE_REST = "What is not sharded, and only that, can go on from the death:"
 _ANYWAY = "To go on from the death all the same:"
@@ -51,18 +49,21 @@ class Holding:
     due: tuple[str, ...] = ()  # As in a `Record`.
     generators: Mapping[str, bytes] = field(default_factory=dict)  # Digests.
     has_nan: bool = False
-    plain: tuple[str, ...] = ()
+    plain: tuple[str, ...] = ()  # These three are as in a `Record`.
+    unequal: tuple[str, ...] = ()
+    counts: tuple[str, ...] = ()
 
 
 class Survey:
-    def __init__(self, scope: Scope, is_work: Callable[[str], bool], plain: Plain) -> None:
-        """Variables that are no work of the rank's, the notebook sends again.
-
-        `plain` has the values that the user's own snapshots name, such as a step counter.
-        """
+    def __init__(
+        self, scope: Scope, is_work: Callable[[str], bool], asked: Asked, plain: list[Value]
+    ) -> None:
+        """Variables that are no work of the rank's, the notebook sends again."""
         self.capture = Capture(scope)
         self.is_saved = False
-        self._plain = tuple(entry.name for entry, _ in plain)
+        self._plain = tuple(value.entry.name for value in plain)
+        self._unequal = tuple(value.entry.name for value in plain if value.is_unequal)
+        self._counts: list[str] = []
         self._problem = self.sharded = ""
         self._numbers: dict[str, float] = {}
         self._due: list[str] = []
@@ -80,8 +81,9 @@ class Survey:
                 self._generators = generator_digests(items)
                 items += [x for x in shadows.find(scope) if is_work(variable_of(x.name))]
                 self.capture.add_all(items)
-                for entry, value in plain:
-                    self.capture.add_again(entry, value)
+                for value in plain:
+                    self.capture.add_again(value.entry, value.now)
+                self._counts = asked.notes(plain, self.capture.steps)
                 self._numbers = shadows.numbers(scope)
                 stepping = (x for x in items if x.kind == Kind.SCHEDULER.value)
                 self._due = [x.name for x in stepping if counters.is_due(state.unwrap(x.value))]
@@ -93,7 +95,7 @@ class Survey:
         capture, entries = self.capture, self.capture.entries
         return self._problem or Holding(
             tuple(entry.name for entry in entries),
-            frozenset(entry.name for entry in entries if entry.kind != GENERATOR),
+            frozenset(e.name for e in entries if e.kind != GENERATOR).difference(self._unequal),
             frozenset(entry.name for entry in entries if entry.is_replicated),
             capture.local,
             tuple(capture.step_counts.values()),
@@ -105,6 +107,8 @@ class Survey:
             self._generators,
             capture.has_nan(),
             self._plain,
+            self._unequal,
+            tuple(self._counts),
         )
 
 
@@ -120,20 +124,6 @@ def owners(scope: Scope, functions: list[Variables]) -> list[Variables]:
         if own := trained(state.named(variables)) - known:
             known |= own
             found.append(variables)
-    return found
-
-
-def as_they_are_now(scope: Scope, plain: list[Entry]) -> Plain:
-    """Those of a snapshot's plain entries that are still there."""
-    scope.recall({entry.owner for entry in plain if entry.owner})
-    found = []
-    for entry in plain:
-        if not entry.bindings:
-            with contextlib.suppress(Exception):  # It is gone, or is a property that raises.
-                found.append((entry, scope.evaluate(entry.name)))
-        elif now := scope.stack.follow(entry.bindings):
-            value, bindings = now
-            found.append((entry._replace(name=bindings[-1].name, bindings=bindings), value))
     return found
 
 
@@ -215,7 +205,8 @@ def _save(
         name = team.catalog.next_automatic_name()
         numbers, steps = {r: holdings[r].numbers for r in kept}, max(first.steps, default=None)
         record = Record(name, slot, time.time(), names, steps, numbers, digest=digest)
-        record = replace(record, due=first.due, lent=unsure, lender=kept[0], plain=first.plain)
+        record = replace(record, due=first.due, lent=unsure, lender=kept[0])
+        record = replace(record, plain=first.plain, unequal=first.unequal, counts=first.counts)
     team.publish(team.catalog.with_record(record))
     lines = [
         f"The survivors' training state is safe in snapshot `{record.name}`: {record.contents}.",

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from nbdist.engine.groups import heap
-from nbdist.engine.snapshots import entries, holders, trainers, unsaved
+from nbdist.engine.snapshots import entries, generators, holders, trainers, unsaved
 from nbdist.engine.snapshots.entries import GROUP, STATE, WEIGHT, Entry, SavedModel, SavedOptimizer
 from nbdist.engine.snapshots.packing import Table, Unpacker, identity, is_storable, local
 from nbdist.engine.snapshots.scope import (
@@ -38,6 +38,7 @@ from nbdist.spmd.where import get_device, synchronize_device
 
 class Plan:
     def __init__(self, scope: Scope, unpacker: Unpacker, targets: Targets) -> None:
+        self.names: list[str] = []  # Of all the entries that it is to get.
         self.notes: list[str] = []
         self.rates: list[str] = []  # Notes on settings that training may have changed since.
         self.choices: list[str] = []  # On those that a new optimizer was made with.
@@ -77,8 +78,8 @@ class Plan:
             return self._add_optimizer(entry, core)
         saved = self._unpacker.load(entry.rest)
         if entry.kind == GENERATOR:
-            put = functools.partial(entries.set_generator_state, core)
-            return self._loads.append((entry.name, put, entries.generator_state(core), saved))
+            put = functools.partial(generators.set_generator_state, core)
+            return self._loads.append((entry.name, put, generators.generator_state(core), saved))
         now = _copy_of(core.state_dict())
         if state.kind_of(core) is state.Kind.SCHEDULER and type(now) is type(saved) is dict:
             settings = inspect.signature(type(core)).parameters.keys() - {"last_epoch"}
@@ -126,7 +127,7 @@ class Plan:
 
     def _add_value(self, entry: Entry) -> None:
         """It is bound anew, but tensors that are trained stay the ones that optimizers hold."""
-        name, scope, shared = entry.name, self._scope, entry.shared or {}
+        name, scope = entry.name, self._scope
         saved = self._unpacker.load(entry.rest, self._trained_in(entry))
         current: Callable[[], Any]
         if name.isidentifier():
@@ -143,11 +144,10 @@ class Plan:
             current = functools.partial(scope.evaluate, name)
             put = functools.partial(scope.assign, name)  # An attribute may refuse to be set.
             self._loads.append((name, put, current(), saved))
-        old = current()
-        # Another entry may share it, so its holders get whichever has the name by then.
-        for holder in holders.still_holding(scope, shared, old):
-            self.at_finish(lambda own: own.give(current()), holder)
-        self._later.append(lambda: holders.note(scope, name, shared, old, current()))
+        sharing = holders.Holders(scope, entry.shares, current(), self.names)
+        # Another entry may share it, so they get whichever has the name by then.
+        self.at_finish(lambda: sharing.give(current()))
+        self._later.append(lambda: sharing.note(name, current()))
 
     def _trained_in(self, entry: Entry) -> dict[int, torch.Tensor]:
         then, now = entry.rest.trained, []
@@ -215,7 +215,8 @@ class Plan:
             follows = moved and word == STATE and field != "step"
             device = parameters[place].device if follows else None
             new[field] = self._reuse(live.get(field), index, device)
-        settings = [key for key in getattr(optimizer, "defaults", ()) if key != "params"]
+        cycled = ("momentum", "betas") if "max_momentum" in saved.groups[0] else ()
+        settings = [k for k in getattr(optimizer, "defaults", ()) if k not in ("params", *cycled)]
         is_untried = counters.steps(optimizer) in (0, saved.steps)
         notes = self.notes if is_untried else self.rates
         notes += _changed_settings(entry.name, settings, optimizer.param_groups, saved.groups)
@@ -279,9 +280,8 @@ def _changed_settings(name: str, keys: Iterable[str], now: list[Any], then: list
 
 
 def _unscheduled(group: dict[str, Any]) -> dict[str, Any]:
-    """Without what a scheduler has done to it. One that cycles sets the momentum too."""
-    cycled = {"momentum": None, "betas": None} if "max_momentum" in group else {}
-    return group | {"lr": group.get("initial_lr", group.get("lr"))} | cycled
+    """Without what a scheduler has done to it."""
+    return group | {"lr": group.get("initial_lr", group.get("lr"))}
 
 
 def _shown(setting: Any) -> str:

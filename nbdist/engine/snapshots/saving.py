@@ -15,7 +15,7 @@ from nbdist.engine.snapshots import memory, parts, shadows
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.memory import Block
 from nbdist.engine.snapshots.parts import Writer, host_part, rank_part
-from nbdist.engine.snapshots.scope import VALUE, Scope
+from nbdist.engine.snapshots.scope import Scope
 from nbdist.engine.snapshots.targets import Known, remember
 from nbdist.engine.snapshots.team import Team
 from nbdist.engine.training import executor
@@ -56,7 +56,7 @@ class Look(NamedTuple):
     last_alike: list[str]
     counters: dict[str, float]
     missing: list[str]  # Of the names that were asked for.
-    plain: list[str]
+    plain: dict[str, bytes]  # Digests.
     local: tuple[str, ...]
 
 
@@ -95,7 +95,7 @@ def take(
             writer.alike,
             counters,
             missing,
-            [entry.name for entry in capture.entries if only and entry.kind == VALUE],
+            capture.plain_digests() if only else {},
             capture.local,
         )
 
@@ -119,7 +119,9 @@ def take(
     known.pop(slot.number, None)
     numbers = {rank: own.counters for rank, own in enumerate(looks)}
     record = Record(name, slot, time.time(), names, looks[0].steps, numbers=numbers)
-    record = replace(record, plain=union(own.plain for own in looks), local=looks[0].local)
+    plain, alike = union(own.plain for own in looks), equal([own.plain for own in looks])
+    unequal = tuple(own for own in plain if own not in alike)
+    record = replace(record, plain=plain, unequal=unequal, local=looks[0].local)
     team.publish(team.catalog.with_record(record))
     remember(known.setdefault(slot.number, {}), capture.models.items())
     return Report(record, team.gather_notes([own.notes for own in looks]))

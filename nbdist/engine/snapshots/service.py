@@ -19,11 +19,12 @@ from nbdist.engine.interrupts import Interrupts
 from nbdist.engine.names.namespace import RankNames
 from nbdist.engine.snapshots import rescue, saving
 from nbdist.engine.snapshots.bindings import Stack
-from nbdist.engine.snapshots.entries import Capture, Entry
+from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.loading import Rollback
 from nbdist.engine.snapshots.memory import Memory
 from nbdist.engine.snapshots.packing import is_storable, local
 from nbdist.engine.snapshots.parts import Writer
+from nbdist.engine.snapshots.plain import Asked
 from nbdist.engine.snapshots.scope import Scope, parse_names
 from nbdist.engine.snapshots.targets import Known, forget_steady
 from nbdist.engine.snapshots.team import Team
@@ -59,7 +60,7 @@ class Service:
         self._writer = Writer()
         self._known: defaultdict[int, Known] = defaultdict(dict)  # By slot.
         self._survey: rescue.Survey | None = None
-        self._plain: list[Entry] = []  # The values that the user last named. A death saves them.
+        self._asked = Asked([])
         self._trials = Trials()
         hold.boundaries.listeners.append(self._trials.note_seed)
         counters.count_steps()
@@ -78,7 +79,7 @@ class Service:
             lost = RankNames.current.lost() - scope.variables.keys()
             capture = Capture(scope)
             report = saving.take(team, self._writer, capture, name, names, lost, self._known)
-            self._note_plain(report, capture.entries)
+            self._asked = self._asked.after(report.record, capture.entries)
             if self._hold.boundaries.is_in_a_step and _has_gradients(scope):
                 report = replace(report, notes=(*report.notes, _IN_A_STEP))
         return self._told(report) if in_code else report
@@ -90,16 +91,13 @@ class Service:
             rollback = Rollback(team, scope, name, in_code, self._known)
             before = Standing.of(scope) if in_code else None
             report = rollback.run(names, self._interrupts.deferred)
-            self._note_plain(report, rollback.entries)
+            self._asked = self._asked.after(report.record, rollback.entries)
             if before and not report.record.is_automatic:
                 notes = self._trials.notes(report.record.time, before, Standing.of(scope))
                 report = replace(report, notes=(*report.notes, *notes))
         self._hold.keep_buffers()
         RankNames.current.rolled_back()
         return self._told(report) if in_code else report
-
-    def _note_plain(self, report: Report, entries: list[Entry]) -> None:
-        self._plain = [own for own in entries if own.name in report.record.plain] or self._plain
 
     def _told(self, report: Report) -> Report:
         for note in report.notes:
@@ -113,7 +111,7 @@ class Service:
         dropped = [record.name for record in records]
         team.publish(team.catalog.without(dropped))
         if not any(record.plain for record in team.catalog.records):
-            self._plain = []
+            self._asked = Asked([])
         if any(name.startswith(AUTOMATIC) for name in dropped):
             RankNames.current.forget_saved()
         return dropped
@@ -127,9 +125,9 @@ class Service:
         functions = [self._hold.variables(), *homes.values()]
         running = Stack(self._shell.user_ns, [*held, *own], self._hold.functions() | homes, held)
         with _plain_modes():
-            plain = rescue.as_they_are_now(self._new_scope(functions, running), self._plain)
+            plain = self._asked.values(self._new_scope(functions, running))
             scope = self._new_scope(rescue.owners(self._new_scope([]), functions))
-            self._survey = rescue.Survey(scope, RankNames.current.is_touched, plain)
+            self._survey = rescue.Survey(scope, RankNames.current.is_touched, self._asked, plain)
 
     def forget_survey(self) -> None:
         self._survey = None

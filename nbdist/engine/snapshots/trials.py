@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from nbdist.engine.adapters.patching import around
-from nbdist.engine.snapshots.entries import generator_digests
+from nbdist.engine.snapshots.generators import generator_digests
 from nbdist.engine.snapshots.scope import GENERATOR, Item, Scope
 from nbdist.engine.training import state
 

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -15,16 +17,19 @@ import numpy
 import torch
 import xxhash
 
-from nbdist.engine.snapshots.packing import Table, is_storable, local
+from nbdist.engine.snapshots.generators import generator_state
+from nbdist.engine.snapshots.packing import HEAD_ELEMENTS, digest_heads, is_storable, local
+from nbdist.values import kinds
 from nbdist.wire import objects, scopes
+from nbdist.wire.survey import fingerprint
 
-Marks = dict[str, float | bytes]  # By attribute: its number, or a digest of its tensors.
+Marks = dict[str, Any]  # By attribute: its number, or a digest of what it holds.
 
 _SCRATCH = b""  # It holds a result of the last forward pass.
-_NUMBERS = (bool, int, float)
+_NUMBERS = (bool, int, float, numpy.number)
 _CONTAINERS = (dict, list, tuple, deque)
 _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
-_HEAD = 1 << 16  # So many elements of a tensor are compared.
+_LEAVES = 32  # So many numbers and tensors of an attribute are compared.
 _DEPTH = 3
 _SHOWN = 4
 _STAYS = (
@@ -35,13 +40,15 @@ _STAYS = (
 
 def marks(owner: Any) -> Marks:
     found: Marks = {}
+    seen = set()  # Each layer may hold the same config.
     for name, value in _attributes(owner):
         if isinstance(value, _NUMBERS):
             found[name] = value
-        elif isinstance(value, (torch.Tensor, numpy.ndarray, *_CONTAINERS)):
+        elif value is not None and id(value) not in seen:
+            seen.add(id(value))
             with contextlib.suppress(Exception):  # A note must not cost the snapshot.
-                if arrays := list(_arrays(value, _DEPTH)):
-                    found[name] = _digest(arrays)
+                if leaves := list(itertools.islice(_leaves(value, _DEPTH), _LEAVES)):
+                    found[name] = _digest(leaves)
     return found
 
 
@@ -66,10 +73,12 @@ def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
         own, prefix = objects.attributes(part), path and f"{path}."
         kind: type = type(part)
         is_users = _is_users(kind)
-        for key in sorted(own.keys() - _MODULE_PARTS):
-            if is_users or not key.startswith("_"):
+        weights = own.get("_parameters", ())
+        for key in sorted(own.keys() - _MODULE_PARTS - _restored(kind)):
+            is_computed = f"{key}_v" in weights or f"{key}_orig" in weights  # As by weight_norm.
+            if (is_users or not key.startswith("_")) and not is_computed:
                 yield prefix + key, own[key]
-        for key in own.get("_non_persistent_buffers_set", ()):
+        for key in sorted(part._non_persistent_buffers_set) if is_model else ():
             yield prefix + key, part._buffers.get(key)
 
 
@@ -78,23 +87,35 @@ def _is_users(kind: type) -> bool:
     return any(map(scopes.is_users_class, kind.__mro__))  # FSDP2 puts a class of its own on top.
 
 
-def _arrays(value: Any, depth: int) -> Iterator[Any]:
-    """Of a container, those at its ends. Weights have an owner that restores them."""
-    if isinstance(value, _CONTAINERS) and value and depth:
-        items = list(value.values()) if isinstance(value, dict) else value
-        for item in (items[0], items[-1])[: len(items)]:
-            yield from _arrays(item, depth - 1)
+def _restored(kind: type) -> set[str]:
+    """An optimizer's settings have notes of their own."""
+    is_plain = getattr(kind, "state_dict", None) is torch.optim.Optimizer.state_dict
+    return {"param_groups", "defaults", *["state"] * is_plain}
+
+
+def _leaves(value: Any, depth: int) -> Iterator[Any]:
+    """Numbers and arrays, the last first. Weights have an owner that restores them."""
+    if isinstance(value, _NUMBERS):
+        yield value
+    elif isinstance(value, torch.Tensor):
+        yield from [value] * (is_storable(value) and not (value.requires_grad and value.is_leaf))
     elif type(value) is numpy.ndarray:
         yield from [value] * (not value.dtype.hasobject)
-    elif is_storable(value) and not (value.requires_grad and value.is_leaf):
-        yield value
+    elif kinds.is_random_generator(value):
+        yield fingerprint(generator_state(value), {})
+    elif depth and (isinstance(value, _CONTAINERS) or kinds.is_plain_instance(value)):
+        items = value if isinstance(value, _CONTAINERS) else vars(value)
+        last = reversed(items.values() if isinstance(items, dict) else items)
+        for item in itertools.islice(last, _LEAVES):
+            yield from _leaves(item, depth - 1)
 
 
-def _digest(arrays: list[Any]) -> bytes:
-    tensors = [local(array) for array in arrays if torch.is_tensor(array)]
+def _digest(leaves: list[Any]) -> bytes:
+    tensors = [local(leaf) for leaf in leaves if torch.is_tensor(leaf)]
     if any(tensor.requires_grad for tensor in tensors):
         return _SCRATCH
-    table = Table()
-    heads = [table.add(tensor.flatten()[:_HEAD]) for tensor in tensors]
-    plain = [array.flat[:_HEAD].tobytes() for array in arrays if not torch.is_tensor(array)]
-    return xxhash.xxh3_64_digest(b"".join([table.digest(heads, {}), *plain]))
+    others = (leaf for leaf in leaves if not torch.is_tensor(leaf))
+    plain = [
+        own.flat[:HEAD_ELEMENTS].tobytes() if type(own) is numpy.ndarray else own for own in others
+    ]
+    return xxhash.xxh3_64_digest(pickle.dumps((digest_heads(tensors), plain)))

@@ -1,0 +1,68 @@
+"""The plain values that the user's last snapshot named, so that a death can save them too."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from typing import Any, NamedTuple
+
+from nbdist.engine.snapshots.entries import Entry
+from nbdist.engine.snapshots.scope import Scope
+from nbdist.wire.catalog import Record, list_names
+
+_OFF_BY_ONE = (
+    "since your snapshot, `{name}` has gone up by {moved} and the optimizer's steps by {steps}. If "
+    "it counts those, set it to {right}"
+)
+_UNFINISHED = (
+    "the death may have come in the middle of what {names} counts. What was done of that is in the "
+    "weights, and a loop would do it again"
+)
+
+
+class Value(NamedTuple):
+    entry: Entry  # Under the name that it has now. Its pickle is still the snapshot's.
+    now: Any
+    is_unequal: bool  # Each rank had its own, so another's must not take its place.
+
+
+class Asked(NamedTuple):
+    entries: list[Entry]
+    unequal: tuple[str, ...] = ()
+    steps: int | None = None  # The optimizer's, if the user chose that moment.
+
+    def after(self, record: Record, entries: list[Entry]) -> Asked:
+        """Once this snapshot has been taken or restored."""
+        plain = [entry for entry in entries if entry.name in record.plain]
+        return (
+            Asked(plain, record.unequal, None if record.digest else record.steps) if plain else self
+        )
+
+    def values(self, scope: Scope) -> list[Value]:
+        """Those that are still there."""
+        scope.recall({entry.owner for entry in self.entries if entry.owner})
+        found = []
+        for entry in self.entries:
+            is_unequal = entry.name in self.unequal
+            if not entry.bindings:
+                with contextlib.suppress(Exception):  # It is gone, or is a property that raises.
+                    found.append(Value(entry, scope.evaluate(entry.name), is_unequal))
+            elif followed := scope.stack.follow(entry.bindings):
+                now, bindings = followed
+                renamed = entry._replace(name=bindings[-1].name, bindings=bindings)
+                found.append(Value(renamed, now, is_unequal))
+        return found
+
+    def notes(self, values: list[Value], steps: int | None) -> list[str]:
+        """A death can come between a step and its count."""
+        whole = [v for v in values if type(v.now) is int and v.entry.class_name == "int"]
+        counters = {v.entry.name: v for v in whole if not v.is_unequal}
+        if self.steps is not None and steps is not None:
+            taken = steps - self.steps
+            moved = {n: v.now - pickle.loads(v.entry.rest.data) for n, v in counters.items()}
+            if taken in moved.values():
+                return []
+            if name := next((n for n, own in moved.items() if own and abs(own - taken) == 1), ""):
+                right = counters[name].now - moved[name] + taken
+                return [_OFF_BY_ONE.format(name=name, moved=moved[name], steps=taken, right=right)]
+        return [_UNFINISHED.format(names=list_names(counters))] if counters else []
