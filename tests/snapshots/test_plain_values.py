@@ -216,6 +216,9 @@ class Log:
     def __init__(self, own): self.own = own
     def add(self, value): self.own.append(value)
     def redo(self): self.add(2); nbdist.rollback(); self.add(3)
+class Data:
+    def __init__(self, own): self.own = own
+    def __getitem__(self, index): return self.own[index]
 def nested(depth): return nn.Sequential(nested(depth - 1)) if depth else nn.Identity()
 def inmost(model): return list(model.modules())[-1]
 def hook(own): return lambda module, given, result: own.append(result)
@@ -226,6 +229,7 @@ def hook(own): return lambda module, given, result: own.append(result)
     "holder, only, add",
     [
         ("holder = Log(history)", "history", "holder.add"),
+        ("holder = Data(history)", "history", "holder.own.append"),
         ("holder = [Log(history)]", "history", "holder[0].add"),
         ("holder = Log(history)", "holder,history", "holder.add"),
         (

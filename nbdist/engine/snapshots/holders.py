@@ -24,10 +24,11 @@ from nbdist.wire.catalog import list_names, variable_of
 
 _MUTABLE = (dict, list, set, deque, numpy.ndarray, torch.Tensor)
 _METHODS = (MethodType, BuiltinMethodType)
+_PROTOCOLS = ("__getitem__", "__iter__", "__next__")  # As of a dataset or a sampler.
 _DEPTH = 6
 _STALE = (
-    "{holders} did not go back with `{name}`, and no longer shares it. If it should, set it anew, "
-    "or name both in the snapshot"
+    "{holders} did not go back with `{name}`, and is another object now. If it should go back, "
+    "name both in the snapshot"
 )
 
 
@@ -140,8 +141,8 @@ def _has_methods(value: Any) -> bool:
     """Unlike a dict, or a dataclass that is only a record."""
     members = (item for kind in type(value).__mro__ for item in vars(kind).items())
     methods = (name for name, member in members if type(member) is FunctionType)
-    is_record = issubclass(type(value), (dict, list, tuple))
-    return callable(value) or (not is_record and any(name[0] != "_" for name in methods))
+    acts = any(name[0] != "_" or name in _PROTOCOLS for name in methods)
+    return callable(value) or (acts and not issubclass(type(value), (dict, list, tuple)))
 
 
 def _is_mutable(value: Any) -> bool:

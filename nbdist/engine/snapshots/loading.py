@@ -157,7 +157,8 @@ class Rollback:
             chosen = [e for e in chosen if e.kind != GENERATOR or e.name in self._seeded_alike]
         progress = {e.trainer: unpacker.load(e.rest) for e in chosen if e.kind == PROGRESS}
         unfinished = {name for name, own in progress.items() if own.is_unfinished}
-        problems, skipped, plan.names = {}, [], [entry.name for entry in chosen]
+        plan.names, plan.is_lent = [entry.name for entry in chosen], manifest.is_lent
+        problems, skipped = {}, []
         for entry in sorted(chosen, key=_place):
             try:
                 plan.add(entry)
@@ -297,8 +298,7 @@ class Rollback:
         return notes + [_ADDED.format(list_names(added))] * bool(added)
 
     def _left_as_it_is(self) -> list[str]:
-        # Another rank's attributes, such as its number, say nothing of this one's.
-        notes = [] if self._manifest.is_lent else self._plan.left_as_it_is()
+        notes = self._plan.left_as_it_is()
         if reset := self._numbers_reset():
             notes.append((_AT_THE_DEATH if self._record.digest else _COUNTED_ON).format(reset))
         return notes

@@ -15,8 +15,8 @@ _OFF_BY_ONE = (
     "it counts those, set it to {right}"
 )
 _UNFINISHED = (
-    "the death may have come in the middle of what {names} counts. What was done of that is in the "
-    "weights, and a loop would do it again"
+    "if {names} counts epochs or batches, the death may have come in the middle of one, or of an "
+    "accumulation. Your own snapshot goes back to a moment that you chose"
 )
 
 
@@ -57,12 +57,14 @@ class Asked(NamedTuple):
         """A death can come between a step and its count."""
         whole = [v for v in values if type(v.now) is int and v.entry.class_name == "int"]
         counters = {v.entry.name: v for v in whole if not v.is_unequal}
+        notes = []
         if self.steps is not None and steps is not None:
             taken = steps - self.steps
             moved = {n: v.now - pickle.loads(v.entry.rest.data) for n, v in counters.items()}
-            if taken in moved.values():
-                return []
-            if name := next((n for n, own in moved.items() if own and abs(own - taken) == 1), ""):
-                right = counters[name].now - moved[name] + taken
-                return [_OFF_BY_ONE.format(name=name, moved=moved[name], steps=taken, right=right)]
-        return [_UNFINISHED.format(names=list_names(counters))] if counters else []
+            exact = [name for name in moved if moved[name] == taken]
+            near = [name for name in moved if moved[name] and abs(moved[name] - taken) == 1]
+            for name in exact or near:
+                right = counters.pop(name).now - moved[name] + taken
+                words = {"name": name, "moved": moved[name], "steps": taken, "right": right}
+                notes += [] if exact else [_OFF_BY_ONE.format(**words)]
+        return notes + [_UNFINISHED.format(names=list_names(counters))] * bool(counters)

@@ -39,6 +39,7 @@ from nbdist.spmd.where import get_device, synchronize_device
 class Plan:
     def __init__(self, scope: Scope, unpacker: Unpacker, targets: Targets) -> None:
         self.names: list[str] = []  # Of all the entries that it is to get.
+        self.is_lent = False  # Another rank's attributes, such as its number, say nothing of ours.
         self.notes: list[str] = []
         self.rates: list[str] = []  # Notes on settings that training may have changed since.
         self.choices: list[str] = []  # On those that a new optimizer was made with.
@@ -70,7 +71,7 @@ class Plan:
             now = type(core).__name__
             raise SpecError(f"`{entry.name}` was of class {entry.class_name}, and is now of {now}")
         self.targets.add(id(core))
-        if entry.marks is not None:
+        if entry.marks is not None and not self.is_lent:
             self._later.append(functools.partial(unsaved.note, entry.name, core, entry.marks))
         if entry.kind == MODEL:
             return self._add_model(entry, target)
