@@ -63,6 +63,7 @@ class Record:
     steps: int | None  # Of its busiest optimizer.
     # By rank, plain variables that it does not restore and that a rollback should name.
     numbers: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    step_counts: Mapping[str, int] = field(default_factory=dict)  # By optimizer, in a user's own.
     plain: tuple[str, ...] = ()  # Of its names, the plain values that the user asked for.
     unequal: tuple[str, ...] = ()  # Those of them that each rank has its own of.
     local: tuple[str, ...] = ()  # Of the others, those that only a function's variables reach.

@@ -125,3 +125,21 @@ def replay():
     return [p.item() for p in net.parameters()]
 nbdist.snapshot()""")
     assert kernel.ranks("replay() == replay()") == [True, True]
+
+
+@pytest.mark.parametrize("sampler", ["shuffle=True", "sampler=DistributedSampler(range(40), 1, 0)"])
+def test_the_next_shuffle_of_accelerates_loader_goes_back(kernel, sampler):
+    pytest.importorskip("accelerate")
+    kernel.run(
+        "%%prun\n"
+        + f"""
+import nbdist, torch
+from accelerate import Accelerator
+from torch.utils.data import DataLoader, DistributedSampler
+layer, rows = torch.nn.Linear(1, 1), Accelerator().prepare(DataLoader(range(40), 4, {sampler}))
+def order(): return [batch.tolist() for batch in rows]
+order(); nbdist.snapshot(only="layer")"""
+    )
+    first, second = kernel.ranks("order()"), kernel.ranks("order()")
+    kernel.run("%nbdist rollback")
+    assert kernel.ranks("order()") == first != second

@@ -177,7 +177,7 @@ def test_a_function_that_builds_its_model_gets_the_step_with_it(kernel, training
 
 def test_an_unrelated_global_is_overwritten_only_if_it_is_named(kernel, training):
     training.on_ranks("losses = ['baseline']")
-    training.on_ranks("def fit(): losses = [1.0]; nbdist.snapshot(only='losses')\nfit(); losses")
+    training.on_ranks("def fit(): losses = [1.0]; nbdist.snapshot(only='losses')\nfit()")
     assert "stays as it is unless" in kernel.run("%nbdist rollback").stdout
     assert kernel.ranks("losses") == [["baseline"]] * 2
     kernel.run("%nbdist rollback --only losses")

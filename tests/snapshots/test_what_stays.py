@@ -20,6 +20,60 @@ average = Average()""")
     training.on_ranks("del average")
 
 
+@pytest.mark.parametrize("only", ["", "--only model", "--only model,loader,sampler"])
+def test_a_loaders_next_shuffle_goes_back_and_it_stays_itself(kernel, training, only):
+    training.on_ranks("""
+from torch.utils.data import DataLoader, RandomSampler
+model = network()
+sampler = RandomSampler(range(50), generator=torch.Generator())
+loader = DataLoader(range(50), 50, sampler=sampler)""")
+    assert ("no position" in kernel.run(f"%nbdist snapshot {only}").stdout) == ("loader" in only)
+    order = "[batch.tolist() for batch in loader]"
+    first = kernel.ranks(order)
+    assert "Note" not in kernel.run("%nbdist rollback").stdout
+    assert kernel.ranks(order) == first != kernel.ranks(order)
+    assert kernel.ranks("globals().pop('loader').sampler is globals().pop('sampler')") == [True] * 2
+
+
+def test_a_generator_that_was_left_out_and_has_drawn_is_named(kernel, training):
+    training.on_ranks("model, noise = network(), numpy.random.default_rng(0)")
+    kernel.run("%nbdist snapshot --only model")
+    assert "Note" not in kernel.run("%nbdist rollback").stdout
+    training.on_ranks("noise.random()")
+    assert "`noise` did not go back" in kernel.run("%nbdist rollback").stdout
+
+
+def test_a_state_dict_that_was_taken_for_a_copy_is_named(kernel, training):
+    training.build()
+    kernel.run("%nbdist snapshot")
+    training.train(1)
+    training.on_ranks("kept = {'a': model.module.state_dict()}")
+    assert "`kept['a']` went back with `model`" in kernel.run("%nbdist rollback").stdout
+    training.on_ranks("del kept")
+
+
+def test_parts_of_a_scheduler_a_disabled_scaler_and_an_old_group_are_no_state(kernel, training):
+    training.on_ranks("""
+from torch.optim import lr_scheduler
+(group,) = torch.optim.SGD(network().parameters(), 0.1).param_groups
+model, scaler = network(), torch.amp.GradScaler("cpu", enabled=False)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+first, second = (lr_scheduler.StepLR(optimizer, 2) for _ in range(2))
+both = lr_scheduler.SequentialLR(optimizer, [first, second], [3])""")
+    kernel.run("%nbdist snapshot --only model,optimizer,both")
+    assert "Note" not in kernel.run("%nbdist rollback").stdout
+
+
+def test_a_second_rollback_to_a_death_names_the_users_own(kernel, training):
+    training.build()
+    kernel.run("%nbdist snapshot")
+    training.train(1)
+    training.kill(1)
+    training.build()
+    assert "your own" not in kernel.run("%nbdist rollback").stdout
+    assert "For your own: %nbdist rollback unnamed" in kernel.run("%nbdist rollback").stdout
+
+
 def test_master_weights_are_no_moving_average(kernel, training):
     training.on_ranks("""
 model = network()

@@ -16,7 +16,7 @@ import xxhash
 
 from nbdist.engine.snapshots import holders, trainers, unsaved
 from nbdist.engine.snapshots.bindings import Binding
-from nbdist.engine.snapshots.generators import generator_state, global_generators
+from nbdist.engine.snapshots.generators import generator_digests, generator_state, global_generators
 from nbdist.engine.snapshots.packing import Pickled, Table, Target, digest_heads, is_storable
 from nbdist.engine.snapshots.scope import (
     GENERATOR,
@@ -87,6 +87,7 @@ class Capture:
         self.entries: list[Entry] = []
         self.models: dict[str, Any] = {}
         self.random = b""
+        self.other_generators: dict[str, bytes] = {}  # Digests of those that `only` leaves out.
         self.contents: dict[str, list[str]] = {}  # Of the named objects that go part by part.
         self.notes: list[str] = []
         self.step_counts: dict[str, int] = {}  # By optimizer.
@@ -105,6 +106,12 @@ class Capture:
                 if item.kind not in (OBJECT, GENERATOR, VALUE) or item.name in (only or ()):
                     raise SpecError(f"{why}; name the other variables with --only") from error
                 self.notes.append(f"{why}, and is left out")
+        if only is not None:
+            others = (x for x in self.scope.generators() if x.name not in only)
+            shuffles = {id(item.value) for item in self.scope.shuffles}
+            self.other_generators = generator_digests(
+                x for x in others if id(x.value) not in shuffles
+            )
         for name in set(only or ()) - {entry.name for entry in self.entries}:
             if self.scope.has(name) and kind_of(value := self.scope.evaluate(name)) == VALUE:
                 self.contents[name] = list(assignable(name, value))
@@ -115,10 +122,6 @@ class Capture:
             with contextlib.suppress(Exception):  # It has become something that does not pickle.
                 self.entries.append(entry._replace(rest=self.table.pickle(value)))
                 self._trained[entry.name] = []
-
-    @property
-    def steps(self) -> int | None:
-        return max(self.step_counts.values(), default=None)
 
     @property
     def local(self) -> tuple[str, ...]:

@@ -10,11 +10,14 @@ import numpy
 import torch
 
 from nbdist.engine import seeding
+from nbdist.engine.snapshots.data import counts_epochs
 from nbdist.engine.snapshots.scope import GENERATOR, Item
 from nbdist.wire.survey import fingerprint
 
 
 def generator_state(generator: Any) -> Any:
+    if counts_epochs(generator):
+        return generator.iteration
     if isinstance(generator, numpy.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
@@ -28,7 +31,9 @@ def generator_digests(items: Iterable[Item]) -> dict[str, bytes]:
 
 
 def set_generator_state(generator: Any, saved: Any) -> None:
-    if isinstance(generator, numpy.random.Generator):
+    if counts_epochs(generator):
+        generator.iteration = saved
+    elif isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = saved
     elif isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(saved))

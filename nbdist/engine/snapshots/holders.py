@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Collection, Container, Iterator
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
+from enum import Enum
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy
@@ -18,18 +19,15 @@ import torch
 from nbdist.engine.snapshots.bindings import Variables
 from nbdist.engine.snapshots.scope import Scope, is_within
 from nbdist.engine.training import state
-from nbdist.values import kinds
 from nbdist.wire import scopes
 from nbdist.wire.catalog import list_names, variable_of
 
 _MUTABLE = (dict, list, set, deque, numpy.ndarray, torch.Tensor)
+_NEVER_COPIED = (type, ModuleType, FunctionType, Enum)
 _METHODS = (MethodType, BuiltinMethodType)
 _PROTOCOLS = ("__getitem__", "__iter__", "__next__")  # As of a dataset or a sampler.
 _DEPTH = 6
-_STALE = (
-    "{holders} did not go back with `{name}`, and is another object now. If it should go back, "
-    "name both in the snapshot"
-)
+_STALE = "{holders} did not go back with `{name}`. To keep them shared, name all in the snapshot"
 
 
 class Share(NamedTuple):
@@ -147,5 +145,5 @@ def _has_methods(value: Any) -> bool:
 
 def _is_mutable(value: Any) -> bool:
     kind = type(value)
-    is_users = kinds.is_plain_instance(value) or scopes.is_users_class(kind)
-    return is_users or issubclass(kind, _MUTABLE)
+    has_attributes = kind.__dictoffset__ != 0 or scopes.is_users_class(kind)
+    return issubclass(kind, _MUTABLE) or (has_attributes and not issubclass(kind, _NEVER_COPIED))

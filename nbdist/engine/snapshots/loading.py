@@ -6,7 +6,6 @@ import pickle
 import re
 import shlex
 import sys
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -14,36 +13,29 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist.engine.snapshots import generators, parts, saving, shadows, trainers
+from nbdist.engine.snapshots import generators, parts, saving, trainers
 from nbdist.engine.snapshots.entries import Entry
+from nbdist.engine.snapshots.notes import Notes
 from nbdist.engine.snapshots.packing import Unpacker
 from nbdist.engine.snapshots.restoring import Plan, Refused
 from nbdist.engine.snapshots.scope import (
     GENERATOR,
     MODEL,
-    OBJECT,
     PROGRESS,
     Missing,
     Scope,
-    assignable,
     is_within,
 )
 from nbdist.engine.snapshots.targets import Known, Targets, remember
 from nbdist.engine.snapshots.team import Team, describe
-from nbdist.engine.snapshots.trials import was_loaded
 from nbdist.engine.training import state
 from nbdist.errors import SpecError
 from nbdist.spmd.where import get_device
 from nbdist.wire.catalog import Report, list_names
 
 _SHOWN_PROBLEMS = 6
-_SHOWN_NUMBERS = 20
 _SKIPPED = "`{name}` is not there, and was skipped. To have it, make one and roll back again"
 _SPARED = "`{name}` is no longer the model that was saved, and goes back only if `only` names it"
-_WENT_BACK = (
-    "the rollback overwrote {names}, which no optimizer trains. To keep a result such as the best "
-    "so far, name the others with `only`"
-)
 _AS_SAVED = (
     "nbdist: the run goes on as from a checkpoint, so {choice}. For a new run with the new value, "
     "roll back --only the model"
@@ -53,18 +45,7 @@ _RANDOM_LOST = (
     "the random state was lost with the old process, and stays as it is. If the ranks must draw "
     "the same numbers, as to share out one shuffle, seed them all again"
 )
-_AT_THE_DEATH = "these numbers are not restored, and at the death were: {}"
-_WAS_ITS_OWN = (
-    "each rank had its own {}, so this one's went with the old process and stays as it is. Your "
-    "own snapshot has it as it was then"
-)
-_ADDED = "{} came after the snapshot, and stays"
-_LENT = "{} came from rank {}"
-_COUNTED_ON = (
-    "these counters are not restored, and at the snapshot were: {}. If they set the learning rate, "
-    "set them back. A snapshot keeps those of an object that `only` names"
-)
-_MOVED_ON = "`{name}` is another model by now, and stays as it is. The saved one is `{place}`"
+_AGAIN = "this went to `{name}` once more, which counts as the latest. For your own: {line}"
 
 
 class Finding(NamedTuple):
@@ -111,9 +92,9 @@ class Rollback:
             is_whole = only is None and not any(finding.skips for finding in findings)
             if is_whole and (marked := team.catalog.with_restored(record.slot)) is not team.catalog:
                 team.publish(marked)
-            left = team.share(self._left_as_it_is())
+            left = team.share(self._notes.left_as_it_is())
         notes = team.gather_notes([f.notes + own for f, own in zip(findings, left, strict=True)])
-        return Report(replace(record, names=names), (*notes, *self._passed_over()))
+        return Report(replace(record, names=names), (*notes, *self._passed_over(), *self._again()))
 
     @property
     def entries(self) -> list[Entry]:
@@ -128,6 +109,14 @@ class Rollback:
             if self._is_default and not (other.restored or self._record.is_automatic)
             if (other.steps or 0) > (self._record.steps or 0)
         ]
+
+    def _again(self) -> list[str]:
+        """A sweep that is run again after a death means its own starting point."""
+        record = self._record
+        own = [other.name for other in self._team.catalog.records if not other.is_automatic]
+        if not (self._is_default and record.digest and record.restored and own):
+            return []
+        return [_AGAIN.format(name=record.name, line=rollback_line(own[-1], in_code=self._in_code))]
 
     def _open(self, only: Sequence[str] | None) -> tuple[list[str], dict[str, bytes]]:
         """Returns the names to spare and, after a death, how the generators stand now."""
@@ -150,6 +139,9 @@ class Rollback:
     def _check(self, only: Sequence[str] | None, spared: Sequence[str]) -> Finding:
         manifest, unpacker = self._manifest, self._unpacker
         plan = self._plan = Plan(self._scope, unpacker, self._targets)
+        self._notes = Notes(
+            self._scope, plan, self._targets, self._record, manifest, self._team.rank, self._in_code
+        )
         asked = {n for n in only or () for entry in manifest.entries if _is_meant(entry, n)}
         chosen = [e for e in manifest.entries if not only or any(_is_meant(e, n) for n in only)]
         chosen = [entry for entry in chosen if entry.name not in spared]
@@ -184,7 +176,9 @@ class Rollback:
         problems |= self._left_behind(chosen) | self._kept_since(chosen, refuses=only is None)
         for name, own in progress.items() if not (problems or skipped) else ():
             self._resume_later(name, own, [e for e in chosen if e.trainer == name], unpacker)
-        plan.notes += [] if problems else self._surprises(chosen, only)
+        plan.notes += (
+            [] if problems else self._notes.surprises(chosen, only) + self._notes.views(chosen)
+        )
         settings = [] if self._in_code else plan.rates  # In a loop they would never end.
         notes = plan.notes + settings + [_SKIPPED.format(name=name) for name in skipped]
         notes += [_SPARED.format(name=name) for name in spared]
@@ -193,8 +187,8 @@ class Rollback:
         else:
             notes.append(_RANDOM_LOST)
         notes += self._record.unfinished([entry.name for entry in chosen])
-        notes += self._on_plain_values(plan.names)
-        if only is None and (others := self._others()):
+        notes += self._notes.on_plain_values(plan.names)
+        if only is None and (others := self._notes.others()):
             notes.append(f"the snapshot does not have {list_names(others)}")
         return Finding([entry.name for entry in chosen], asked, problems, notes, bool(skipped))
 
@@ -258,78 +252,6 @@ class Rollback:
             else:
                 self._plan.notes.append(f"{same}, which went back too; a copy.deepcopy would not")
         return problems
-
-    def _surprises(self, chosen: list[Entry], only: Sequence[str] | None) -> list[str]:
-        """Notes on models that go back though the user may not mean them, and the reverse."""
-        plan, notes = self._plan, []
-        models = [entry for entry in chosen if entry.name in plan.models]
-        if only:
-            moved = ((e, self._targets.moved_on(e, plan.targets)) for e in models if e.name in only)
-            return [_MOVED_ON.format(name=e.name, place=place) for e, place in moved if place]
-        classes = Counter(entry.class_name for entry in models)
-        for entry in () if self._record.is_automatic else models:
-            model = plan.models[entry.name]
-            is_copy = classes[entry.class_name] > 1 and not entry.is_vital
-            if is_copy and self._may_be_a_result(model) and plan.would_change(entry, model):
-                notes.append(entry.name)
-        return [_WENT_BACK.format(names=list_names(notes))] if notes else []
-
-    def _may_be_a_result(self, model: Any) -> bool:
-        """A moving average or a teacher is mostly frozen, and no `load_state_dict` fills it."""
-        named = self._scope.named
-        is_live = named.is_trained(model) or named.layout(model) is not state.Layout.OWN
-        is_free = any(parameter.requires_grad for parameter in state.parameters_of(model))
-        return not is_live and (is_free or was_loaded(model, self._record.time))
-
-    def _on_plain_values(self, chosen: list[str]) -> list[str]:
-        record, scope = self._record, self._scope
-        plain = [name for name in chosen if name in record.plain]
-        notes = list(record.counts) if plain else []
-        if self._manifest.is_lent:
-            notes += [_LENT.format(list_names(plain), record.lender)] * bool(plain)
-            notes += [_WAS_ITS_OWN.format(list_names(record.unequal))] * bool(record.unequal)
-        added = [
-            part
-            for name, then in self._manifest.contents.items()
-            if any(is_within(own, name) for own in chosen) and scope.has(name)
-            for part in assignable(name, scope.evaluate(name))
-            if part not in then
-        ]
-        return notes + [_ADDED.format(list_names(added))] * bool(added)
-
-    def _left_as_it_is(self) -> list[str]:
-        notes = self._plan.left_as_it_is()
-        if reset := self._numbers_reset():
-            notes.append((_AT_THE_DEATH if self._record.digest else _COUNTED_ON).format(reset))
-        return notes
-
-    def _numbers_reset(self) -> str:
-        """Building again resets a step counter or a best score, and each rank may have its own."""
-        then = self._record.numbers.get(self._team.rank, {})
-        now = shadows.numbers(self._scope) if then else {}
-        names = self._record.names
-        changed = (n for n in then if n in now and repr(now[n]) != repr(then[n]))
-        left = [n for n in changed if not any(is_within(n, name) for name in names)]
-        return "; ".join(f"{name} = {then[name]!r}" for name in left[:_SHOWN_NUMBERS])
-
-    def _others(self) -> list[str]:
-        """Training state that stays as it is."""
-        inside = [found.name for found in self._scope.named.trainers]
-        copies = () if self._in_code else (item.name for item in shadows.find(self._scope))
-        return [c for c in copies if not any(is_within(c, n) for n in self._record.names)] + [
-            found.name
-            for found in self._scope.named.found
-            if id(state.unwrap(found.value)) not in self._plan.targets
-            if found.kind.value != OBJECT and found.name not in self._record.names
-            if found.kind.value != MODEL or self._counts(found.value)
-            if not any(is_within(found.name, trainer) for trainer in inside)
-        ]
-
-    def _counts(self, model: Any) -> bool:
-        """A sweep in code would hear of each result that it has put away."""
-        named = self._scope.named
-        is_live = named.is_trained(model) or named.layout(model) is not state.Layout.OWN
-        return is_live if self._in_code else bool(state.parameters_of(model))
 
     def _load(self) -> dict[str, str]:
         try:

@@ -32,7 +32,8 @@ class Manifest(NamedTuple):
     offsets: array[int]  # In the host's part, or else from the end of the manifest.
     own_bytes: int
     shared_bytes: int
-    contents: dict[str, list[str]]  # As in a `Capture`.
+    contents: dict[str, list[str]]  # These two are as in a `Capture`.
+    other_generators: dict[str, bytes]
     is_lent: bool = False
 
 
@@ -69,6 +70,7 @@ def lay_out(capture: Capture, alike: Collection[str]) -> Manifest:
         own_bytes,
         shared_bytes,
         capture.contents,
+        capture.other_generators,
     )
 
 

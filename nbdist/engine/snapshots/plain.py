@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from nbdist.engine.snapshots.entries import Entry
@@ -29,14 +30,12 @@ class Value(NamedTuple):
 class Asked(NamedTuple):
     entries: list[Entry]
     unequal: tuple[str, ...] = ()
-    steps: int | None = None  # The optimizer's, if the user chose that moment.
+    steps: Mapping[str, int] = {}  # By optimizer, if the user chose that moment.
 
     def after(self, record: Record, entries: list[Entry]) -> Asked:
         """Once this snapshot has been taken or restored."""
         plain = [entry for entry in entries if entry.name in record.plain]
-        return (
-            Asked(plain, record.unequal, None if record.digest else record.steps) if plain else self
-        )
+        return Asked(plain, record.unequal, record.step_counts) if plain else self
 
     def values(self, scope: Scope) -> list[Value]:
         """Those that are still there."""
@@ -53,18 +52,19 @@ class Asked(NamedTuple):
                 found.append(Value(renamed, now, is_unequal))
         return found
 
-    def notes(self, values: list[Value], steps: int | None) -> list[str]:
+    def notes(self, values: list[Value], steps: Mapping[str, int]) -> list[str]:
         """A death can come between a step and its count."""
         whole = [v for v in values if type(v.now) is int and v.entry.class_name == "int"]
         counters = {v.entry.name: v for v in whole if not v.is_unequal}
+        taken = sorted(steps[name] - then for name, then in self.steps.items() if name in steps)
+        moved = {n: v.now - pickle.loads(v.entry.rest.data) for n, v in counters.items()}
+        exact = [name for name in moved if moved[name] in taken]
+        near = [
+            name for name in moved if moved[name] and taken and abs(moved[name] - taken[0]) == 1
+        ]
         notes = []
-        if self.steps is not None and steps is not None:
-            taken = steps - self.steps
-            moved = {n: v.now - pickle.loads(v.entry.rest.data) for n, v in counters.items()}
-            exact = [name for name in moved if moved[name] == taken]
-            near = [name for name in moved if moved[name] and abs(moved[name] - taken) == 1]
-            for name in exact or near:
-                right = counters.pop(name).now - moved[name] + taken
-                words = {"name": name, "moved": moved[name], "steps": taken, "right": right}
-                notes += [] if exact else [_OFF_BY_ONE.format(**words)]
+        for name in exact or near:
+            right = counters.pop(name).now - moved[name] + taken[0]
+            words = {"name": name, "moved": moved[name], "steps": taken[0], "right": right}
+            notes += [] if exact else [_OFF_BY_ONE.format(**words)]
         return notes + [_UNFINISHED.format(names=list_names(counters))] * bool(counters)

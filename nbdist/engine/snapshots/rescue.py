@@ -83,7 +83,7 @@ class Survey:
                 self.capture.add_all(items)
                 for value in plain:
                     self.capture.add_again(value.entry, value.now)
-                self._counts = asked.notes(plain, self.capture.steps)
+                self._counts = asked.notes(plain, self.capture.step_counts)
                 self._numbers = shadows.numbers(scope)
                 stepping = (x for x in items if x.kind == Kind.SCHEDULER.value)
                 self._due = [x.name for x in stepping if counters.is_due(state.unwrap(x.value))]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from nbdist.devices.selection import name_ranks
 from nbdist.engine.snapshots import memory, parts, shadows
@@ -31,6 +32,7 @@ _SHADOWS = (
     "average should, use --only {only}"
 )
 _NOT_HERE = "there is no `{}`, so only the other ranks' is saved"
+_NO_POSITION = "`{}` has no position to save. Its next shuffle goes back, named or not"
 _ITS_NAME = (
     "`{name}` is this snapshot's name, and the variable is left out. To save it, use --only {only}"
 )
@@ -50,7 +52,7 @@ class Look(NamedTuple):
     names: list[str]
     joint: list[str]
     lost: frozenset[str]  # The variables that went with the process before it.
-    steps: int | None
+    steps: dict[str, int]  # By optimizer.
     notes: list[str]
     samples: dict[str, bytes]
     last_alike: list[str]
@@ -79,6 +81,8 @@ def take(
         missing = [own for own in only or () if not scope.has(own)]
         capture.add_all(scope.items(only and [own for own in only if own not in missing]), only)
         capture.notes += [_NOT_HERE.format(own) for own in missing]
+        loaders = (n for n in only or () if n not in missing and _is_a_loader(scope.evaluate(n)))
+        capture.notes += map(_NO_POSITION.format, loaders)
         capture.notes += _left_out(scope, capture) if only is None else ()
         if only and name not in only and any(found.name == name for found in scope.named.found):
             capture.notes.append(_ITS_NAME.format(name=name, only=",".join([name, *only])))
@@ -89,7 +93,7 @@ def take(
             names,
             capture.joint,
             lost,
-            capture.steps,
+            capture.step_counts,
             capture.notes,
             samples,
             writer.alike,
@@ -118,13 +122,23 @@ def take(
         slot, _ = write(team, writer, capture, writer.alike)
     known.pop(slot.number, None)
     numbers = {rank: own.counters for rank, own in enumerate(looks)}
-    record = Record(name, slot, time.time(), names, looks[0].steps, numbers=numbers)
+    steps = looks[0].steps
+    record = Record(
+        name, slot, time.time(), names, max(steps.values(), default=None), numbers, steps
+    )
     plain, alike = union(own.plain for own in looks), equal([own.plain for own in looks])
     unequal = tuple(own for own in plain if own not in alike)
     record = replace(record, plain=plain, unequal=unequal, local=looks[0].local)
     team.publish(team.catalog.with_record(record))
     remember(known.setdefault(slot.number, {}), capture.models.items())
     return Report(record, team.gather_notes([own.notes for own in looks]))
+
+
+def _is_a_loader(value: object) -> bool:
+    """One that has no `state_dict`."""
+    return isinstance(value, DataLoader) and not getattr(
+        value, "use_stateful_dataloader", hasattr(value, "state_dict")
+    )
 
 
 def _left_out(scope: Scope, capture: Capture) -> list[str]:
@@ -151,8 +165,8 @@ def _refuse_the_missing(team: Team, looks: list[Look]) -> None:
     """Some ranks may lack a plain value, as when rank 0 alone keeps a history."""
     plain = union(own.plain for own in looks)
     for name in union(own.missing for own in looks):
-        lacking = {r: own for r, own in enumerate(looks) if name in own.missing}
-        if name not in plain or any(variable_of(name) in own.lost for own in lacking.values()):
+        if name not in plain:
+            lacking = (rank for rank, own in enumerate(looks) if name in own.missing)
             raise SpecError(team.attribute(dict.fromkeys(lacking, f"there is no `{name}`"))[0])
 
 

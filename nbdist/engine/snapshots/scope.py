@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import random
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, Sampler
 
-from nbdist.engine.snapshots import trainers
+from nbdist.engine.snapshots import data, trainers
 from nbdist.engine.snapshots.bindings import Stack, Variables
 from nbdist.engine.snapshots.packing import is_storable
 from nbdist.engine.training import counters, state
@@ -29,7 +29,8 @@ GENERATOR, PROGRESS, VALUE = "random generator", "trainer's progress", "value"
 MODEL, OPTIMIZER, OBJECT = Kind.MODEL.value, Kind.OPTIMIZER.value, Kind.OTHER.value
 
 _PLAIN_DEPTH = 3
-_NOT_STATE = (DataLoader, Dataset, Sampler, type, ModuleType, FunctionType, MethodType)
+_PARTS = 64  # A longer container is data.
+_NOT_STATE = (type, ModuleType, FunctionType, MethodType)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def is_within(name: str, outer: str) -> bool:
 def kind_of(value: Any) -> str:
     if kinds.is_random_generator(value) and not isinstance(value, random.SystemRandom):
         return GENERATOR
+    if data.counts_epochs(value):
+        return GENERATOR
     kind = state.kind_of(value)
     if kind is Kind.OPTIMIZER and _has_own_format(state.unwrap(value)):
         return OBJECT
@@ -122,7 +125,26 @@ class Scope:
                 items += _plain_items(name, value, _PLAIN_DEPTH)
             if _accumulates(value):
                 items.append(Item(f"{name}.step", VALUE, value.step))
+        taken = {id(item.value) for item in items if item.kind == GENERATOR}
+        items += [item for item in self.shuffles if id(item.value) not in taken]
         return sorted(items, key=lambda item: item.kind != MODEL)
+
+    @functools.cached_property
+    def shuffles(self) -> list[Item]:
+        """What orders the loaders' data. It is part of the random state, so it is always taken."""
+        found: dict[int, Item] = {}
+        for variable, value in self.variables.items():
+            is_long = isinstance(value, (dict, list)) and len(value) > _PARTS
+            parts = {variable: value, **({} if is_long else assignable(variable, value))}
+            for name, part in () if variable.startswith("_") else parts.items():
+                for path, own in data.generators(name, part) if data.is_data(part) else ():
+                    if kind_of(own) == GENERATOR:
+                        found.setdefault(id(own), Item(path, GENERATOR, own))
+        return list(found.values())
+
+    def generators(self) -> list[Item]:
+        """The variables that are one."""
+        return [Item(n, GENERATOR, v) for n, v in self.variables.items() if kind_of(v) == GENERATOR]
 
     def has(self, name: str) -> bool:
         with contextlib.suppress(Missing):
@@ -205,6 +227,8 @@ def _items(named: Named) -> Iterator[Item]:
     adapted = {found.name: trainers.adapt(found.value) for found in named.trainers}
     for found in named.found:
         holder = next((name for name in adapted if is_within(found.name, name)), "")
+        if data.counts_epochs(found.value):
+            continue  # Its `state_dict` only raises.
         if not (holder and found.kind is Kind.OTHER):  # Its progress stands for its own helpers.
             yield Item(found.name, kind_of(found.value), found.value, holder)
     for name, trainer in adapted.items():
@@ -216,10 +240,12 @@ def _plain_items(name: str, value: Any, depth: int) -> list[Item]:
     if (kind := kind_of(value)) != VALUE:
         return [Item(name, kind, value)] * (kind == GENERATOR)
     inside = state.named({name: value})
-    if not (inside.found or inside.trainers):
+    if not (inside.found or inside.trainers or data.is_data(value)):
         return [Item(name, VALUE, value)]
     parts = assignable(name, value).items() if depth else ()
-    kept = ((path, part) for path, part in parts if not isinstance(part, _NOT_STATE))
+    kept = (
+        (n, part) for n, part in parts if not (isinstance(part, _NOT_STATE) or data.is_data(part))
+    )
     return [item for path, part in kept for item in _plain_items(path, part, depth - 1)]
 
 

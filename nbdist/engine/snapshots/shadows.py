@@ -23,6 +23,12 @@ _PARTS = 64  # A longer container is data, unless it is itself the copy.
 def find(scope: Scope) -> list[Item]:
     """A container of such copies is taken whole, since building again may leave it empty."""
     candidates = [own for own in _candidates(scope) if _starts_with_an_array(own[-1])]
+    # A loop over `param_groups` leaves one behind, with the weights of an earlier model.
+    candidates = [
+        own
+        for own in candidates
+        if own[1] != f"{own[0]}['params']" or "lr" not in scope.variables[own[0]]
+    ]
     met = scope.named.of(state.Kind.MODEL) if candidates else ()
     models = [_Shapes(state.unwrap(found.value)) for found in met]
     found: dict[str, Any] = {}
@@ -32,6 +38,15 @@ def find(scope: Scope) -> list[Item]:
             is_plain = type(whole) in _CONTAINERS and not state.named({variable: whole}).found
             found.update({variable: whole} if is_plain else {name: value})
     return [Item(name, VALUE, value, is_shadow=True) for name, value in found.items()]
+
+
+def views(scope: Scope, model: Any) -> list[str]:
+    """The names of a model's `state_dict()`, which the user may take for a copy."""
+    dicts = ((name, v) for _, name, v in _candidates(scope) if type(v) in (dict, OrderedDict))
+    firsts = {name: first for name, own in dicts if _is_array(first := next(iter(own.values()), 0))}
+    tensors = state.tensors_of(state.unwrap(model)) if firsts else ()
+    own = set(map(identity, filter(is_storable, tensors)))
+    return [name for name, t in firsts.items() if type(t) is torch.Tensor and identity(t) in own]
 
 
 def numbers(scope: Scope) -> dict[str, float]:

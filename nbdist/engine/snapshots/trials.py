@@ -38,17 +38,19 @@ def was_loaded(model: Any, since: float) -> bool:
 
 class Standing(NamedTuple):
     seed: int
-    generators: dict[str, bytes]  # Not torch's own, which any dropout moves.
+    generators: dict[str, bytes]  # Not torch's own, which any dropout moves, nor a loader's.
     settings: list[dict[str, Any]]
 
     @classmethod
     def of(cls, scope: Scope) -> Standing:
         items = [Item(own.__name__, GENERATOR, own) for own in (random, numpy.random)]
+        shuffles = {id(item.value) for item in scope.shuffles}
+        items += [item for item in scope.items(None) if id(item.value) not in shuffles]
         optimizers = (state.unwrap(found.value) for found in scope.named.of(state.Kind.OPTIMIZER))
         groups = (group for own in optimizers for group in getattr(own, "param_groups", ()))
         return cls(
             torch.initial_seed(),
-            generator_digests([*items, *scope.items(None)]),
+            generator_digests(items),
             [{key: v for key, v in group.items() if isinstance(v, float)} for group in groups],
         )
 
