@@ -47,8 +47,8 @@ def test_a_state_dict_that_was_taken_for_a_copy_is_named(kernel, training):
     training.build()
     kernel.run("%nbdist snapshot")
     training.train(1)
-    training.on_ranks("kept = {'a': model.module.state_dict()}")
-    assert "`kept['a']` went back with `model`" in kernel.run("%nbdist rollback").stdout
+    training.on_ranks("kept = {0.1: model.module.state_dict()}")
+    assert "`kept[0.1]` went back with `model`" in kernel.run("%nbdist rollback").stdout
     training.on_ranks("del kept")
 
 

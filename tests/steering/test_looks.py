@@ -240,6 +240,20 @@ def test_a_rate_that_will_not_last_is_told(jobs, schedule, overwrites):
     jobs.finish()
 
 
+def test_a_rate_that_a_rollback_brought_back_is_no_cells_setting(jobs):
+    by_hand = "optimizer.param_groups[0]['lr'] *= 0.999"
+    cell = jobs.start(LOOP.replace("optimizer.step()", f"{by_hand}; optimizer.step()"))
+    jobs.kernel.run("%nbdist snapshot")
+    (then,) = set(jobs.look("scheduler.last_epoch"))
+    while jobs.look("scheduler.last_epoch")[0] == then:
+        pass
+    jobs.kernel.run("%nbdist rollback")
+    while jobs.look("scheduler.last_epoch")[0] <= then:
+        pass
+    jobs.finish()
+    assert "has overwritten" not in cell.text
+
+
 def test_a_rate_that_the_loop_sets_by_hand_is_told_under_the_job(jobs):
     by_hand = "optimizer.param_groups[0]['lr'] = lr"
     cell = jobs.start(LOOP.replace("optimizer.step()", f"{by_hand}; optimizer.step()"))

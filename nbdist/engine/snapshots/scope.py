@@ -252,7 +252,7 @@ def _plain_items(name: str, value: Any, depth: int) -> list[Item]:
 def assignable(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, (dict, list)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {f"{name}[{key!r}]": part for key, part in items if type(key) in (str, int)}
+        return {f"{name}[{key!r}]": part for key, part in items if type(key) in (str, int, float)}
     is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
     has_own = scopes.is_users_class(type(value)) or kinds.is_plain_instance(value)
     own = objects.attributes(value) if has_own and not is_frozen else {}

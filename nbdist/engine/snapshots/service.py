@@ -95,7 +95,7 @@ class Service:
             if before and not report.record.is_automatic:
                 notes = self._trials.notes(report.record.time, before, Standing.of(scope))
                 report = replace(report, notes=(*report.notes, *notes))
-        self._hold.keep_buffers()
+        self._hold.rolled_back()
         RankNames.current.rolled_back()
         return self._told(report) if in_code else report
 

@@ -92,7 +92,8 @@ class Hold:
     def jobs_globals(self) -> AbstractContextManager[None]:
         return self._scope.set_aside()
 
-    def keep_buffers(self) -> None:
+    def rolled_back(self) -> None:
+        self._rates.rolled_back()
         if self._side_effects is not None:
             self._side_effects.keep_buffers()
 

@@ -24,26 +24,35 @@ class Rates:
         self._tell = tell
         self._set: dict[int, tuple[str, list[float]]] = {}  # By optimizer, until its next step.
         self._hook: Any = None
+        self._before: dict[str, tuple[Any, list[float]]] = {}  # While a cell is watched.
 
     @contextlib.contextmanager
     def watched(self, named: Named) -> Iterator[None]:
         optimizers = {found.name: state.unwrap(found.value) for found in named.of(Kind.OPTIMIZER)}
         schedulers = {found.name: state.unwrap(found.value) for found in named.of(Kind.SCHEDULER)}
-        before = {name: _rates(optimizer) for name, optimizer in optimizers.items()}
+        self._before = {name: (own, _rates(own)) for name, own in optimizers.items()}
         epochs = {name: getattr(s, "last_epoch", None) for name, s in schedulers.items()}
-        yield
-        for name, optimizer in optimizers.items():
-            if _rates(optimizer) == before[name]:
+        try:
+            yield
+        finally:
+            before, self._before = self._before, {}
+        for name, (optimizer, rates) in before.items():
+            if _rates(optimizer) == rates:
                 continue
             self._set[id(optimizer)] = name, _rates(optimizer)
             for own, scheduler in schedulers.items():
                 serves = scheduler.optimizer.param_groups is optimizer.param_groups
-                moved = getattr(scheduler, "last_epoch", None) != epochs[own]  # As in a rollback.
+                moved = getattr(scheduler, "last_epoch", None) != epochs[own]
                 if serves and not moved and _ignores_the_rate(scheduler):
                     self._tell(
                         f"`{own}` will overwrite the learning rate of `{name}` at its next step. "
                         "Change the schedule instead, such as its `base_lrs`"
                     )
+
+    def rolled_back(self) -> None:
+        """The rates that came back are nobody's setting."""
+        self._set.clear()
+        self._before = {name: (own, _rates(own)) for name, (own, _) in self._before.items()}
 
     def check_at_next_step(self) -> None:
         """A loop may set the rate by hand, which only shows when the job goes on."""
