@@ -20,18 +20,20 @@ average = Average()""")
     training.on_ranks("del average")
 
 
-@pytest.mark.parametrize("only", ["", "--only model", "--only model,loader,sampler"])
+@pytest.mark.parametrize("only", ["", "--only model,splits", "--only model,loader,sampler"])
 def test_a_loaders_next_shuffle_goes_back_and_it_stays_itself(kernel, training, only):
     training.on_ranks("""
 from torch.utils.data import DataLoader, RandomSampler
 model = network()
 sampler = RandomSampler(range(50), generator=torch.Generator())
-loader = DataLoader(range(50), 50, sampler=sampler)""")
+loader = DataLoader(range(50), 50, sampler=sampler)
+splits = {"train": loader}""")
     assert ("no position" in kernel.run(f"%nbdist snapshot {only}").stdout) == ("loader" in only)
     order = "[batch.tolist() for batch in loader]"
     first = kernel.ranks(order)
     assert "Note" not in kernel.run("%nbdist rollback").stdout
     assert kernel.ranks(order) == first != kernel.ranks(order)
+    assert kernel.ranks("globals().pop('splits')['train'] is loader") == [True] * 2
     assert kernel.ranks("globals().pop('loader').sampler is globals().pop('sampler')") == [True] * 2
 
 

@@ -134,10 +134,8 @@ class Scope:
         """What orders the loaders' data. It is part of the random state, so it is always taken."""
         found: dict[int, Item] = {}
         for variable, value in self.variables.items():
-            is_long = isinstance(value, (dict, list)) and len(value) > _PARTS
-            parts = {variable: value, **({} if is_long else assignable(variable, value))}
-            for name, part in () if variable.startswith("_") else parts.items():
-                for path, own in data.generators(name, part) if data.is_data(part) else ():
+            for name, part in () if variable.startswith("_") else _data_in(variable, value):
+                for path, own in data.generators(name, part):
                     if kind_of(own) == GENERATOR:
                         found.setdefault(id(own), Item(path, GENERATOR, own))
         return list(found.values())
@@ -236,17 +234,24 @@ def _items(named: Named) -> Iterator[Item]:
 
 
 def _plain_items(name: str, value: Any, depth: int) -> list[Item]:
-    """One that holds a model goes part by part, since a copy of it would hold another model."""
+    """One that holds a model or a loader goes part by part, since a copy would hold another."""
     if (kind := kind_of(value)) != VALUE:
         return [Item(name, kind, value)] * (kind == GENERATOR)
     inside = state.named({name: value})
-    if not (inside.found or inside.trainers or data.is_data(value)):
+    if not (inside.found or inside.trainers or _data_in(name, value)):
         return [Item(name, VALUE, value)]
     parts = assignable(name, value).items() if depth else ()
     kept = (
         (n, part) for n, part in parts if not (isinstance(part, _NOT_STATE) or data.is_data(part))
     )
     return [item for path, part in kept for item in _plain_items(path, part, depth - 1)]
+
+
+def _data_in(name: str, value: Any) -> list[tuple[str, Any]]:
+    """The loaders and the like that it is, or has directly in it."""
+    is_long = isinstance(value, (dict, list)) and len(value) > _PARTS
+    parts = {name: value, **({} if is_long else assignable(name, value))}
+    return [(path, part) for path, part in parts.items() if data.is_data(part)]
 
 
 def assignable(name: str, value: Any) -> dict[str, Any]:
