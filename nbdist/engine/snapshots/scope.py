@@ -29,7 +29,7 @@ GENERATOR, PROGRESS, VALUE = "random generator", "trainer's progress", "value"
 MODEL, OPTIMIZER, OBJECT = Kind.MODEL.value, Kind.OPTIMIZER.value, Kind.OTHER.value
 
 _PLAIN_DEPTH = 3
-_PARTS = 64  # A longer container is data.
+MOST_PARTS = 64  # A longer container is data, and its items are not looked at.
 _NOT_STATE = (type, ModuleType, FunctionType, MethodType)
 
 
@@ -249,7 +249,7 @@ def _plain_items(name: str, value: Any, depth: int) -> list[Item]:
 
 def _data_in(name: str, value: Any) -> list[tuple[str, Any]]:
     """The loaders and the like that it is, or has directly in it."""
-    is_long = isinstance(value, (dict, list)) and len(value) > _PARTS
+    is_long = isinstance(value, (dict, list)) and len(value) > MOST_PARTS
     parts = {name: value, **({} if is_long else assignable(name, value))}
     return [(path, part) for path, part in parts.items() if data.is_data(part)]
 

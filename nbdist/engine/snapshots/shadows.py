@@ -13,11 +13,10 @@ import numpy
 import torch
 
 from nbdist.engine.snapshots.packing import identity, is_storable, local
-from nbdist.engine.snapshots.scope import VALUE, Item, Scope, assignable, kind_of
+from nbdist.engine.snapshots.scope import MOST_PARTS, VALUE, Item, Scope, assignable, kind_of
 from nbdist.engine.training import state
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
-_PARTS = 64  # A longer container is data, unless it is itself the copy.
 
 
 def find(scope: Scope) -> list[Item]:
@@ -71,7 +70,7 @@ def counters(scope: Scope) -> dict[str, float]:
 def _candidates(scope: Scope) -> Iterator[tuple[str, str, Any]]:
     """Each variable and what is directly in it, with the variable's name and its own."""
     for name, value in scope.variables.items():
-        is_short = type(value) in _CONTAINERS and len(value) <= _PARTS
+        is_short = type(value) in _CONTAINERS and len(value) <= MOST_PARTS
         has_parts = is_short or (kind_of(value) == VALUE and not isinstance(value, _CONTAINERS))
         parts = {name: value, **(assignable(name, value) if has_parts else {})}
         yield from ((name, *part) for part in parts.items() if not name.startswith("_"))
