@@ -193,7 +193,7 @@ def _point(frame: FrameType, offset: int, line: int) -> Point:
     if sys.version_info >= (3, 11):
         last_line, column = _end(frame.f_code, line, offset)
     else:
-        from nbdist.names.columns import end_of_expression
+        from nbdist.wire.columns import end_of_expression
 
         last_line, column = end_of_expression(frame, offset, line)
     return (last_line, column) if last_line and column else (line, 0)

@@ -177,7 +177,7 @@ def test_a_function_that_builds_its_model_gets_the_step_with_it(kernel, training
 
 def test_an_unrelated_global_is_overwritten_only_if_it_is_named(kernel, training):
     training.on_ranks("losses = ['baseline']")
-    training.on_ranks("def fit(): losses = [1.0]; nbdist.snapshot(only='losses')\nfit()")
+    training.on_ranks("def fit(): losses = [1.0]; nbdist.snapshot(only='losses')\nfit(); losses")
     assert "stays as it is unless" in kernel.run("%nbdist rollback").stdout
     assert kernel.ranks("losses") == [["baseline"]] * 2
     kernel.run("%nbdist rollback --only losses")
@@ -277,6 +277,19 @@ def test_data_that_shared_a_value_keeps_it_and_is_named(kernel, training, keep, 
     training.on_ranks("history.append(2)")
     assert "Note" not in kernel.run("%nbdist rollback").stdout
     assert kernel.ranks(f"history.append(3); {kept}") == [[1]] * 2
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+@pytest.mark.parametrize("named, other", [("row", "table"), ("table", "row")])
+def test_an_array_that_shared_its_memory_is_named(kernel, training, library, named, other):
+    training.on_ranks(f"table = {library}.zeros((2, 2)); row = table[0]")
+    kernel.run(f"%nbdist snapshot --only {named}")
+    assert f"`{other}` did not go back" in kernel.run("%nbdist rollback").stdout
+
+
+def test_a_named_dataset_that_is_not_copied_is_told(kernel, training):
+    training.on_ranks("model, rows = network(), torch.utils.data.TensorDataset(torch.zeros(2))")
+    assert "of `rows`, only random" in kernel.run("%nbdist snapshot --only model,rows").stdout
 
 
 def test_an_item_that_was_added_beside_a_model_is_named(kernel, training):

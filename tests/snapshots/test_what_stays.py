@@ -28,7 +28,7 @@ model = network()
 sampler = RandomSampler(range(50), generator=torch.Generator())
 loader = DataLoader(range(50), 50, sampler=sampler)
 splits = {"train": loader}""")
-    assert ("no position" in kernel.run(f"%nbdist snapshot {only}").stdout) == ("loader" in only)
+    assert ("or position" in kernel.run(f"%nbdist snapshot {only}").stdout) == ("loader" in only)
     order = "[batch.tolist() for batch in loader]"
     first = kernel.ranks(order)
     assert "Note" not in kernel.run("%nbdist rollback").stdout

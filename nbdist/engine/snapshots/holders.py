@@ -27,7 +27,7 @@ _NEVER_COPIED = (type, ModuleType, FunctionType, Enum)
 _METHODS = (MethodType, BuiltinMethodType)
 _PROTOCOLS = ("__getitem__", "__iter__", "__next__")  # As of a dataset or a sampler.
 _DEPTH = 6
-_STALE = "{holders} did not go back with `{name}`. To keep them shared, name all in the snapshot"
+_STALE = "{holders} did not go back with `{name}`. If it should, name all of them in the snapshot"
 
 
 class Share(NamedTuple):
@@ -67,8 +67,8 @@ class Holders:
         """On those that did not get `value`. A dict or list that took the old one means to."""
         stale = [own.name for home, own in self._shares if not _holds(home, own, value)]
         if self._old is not value and _is_mutable(self._old):
-            later = _shares(self._scope, {id(self._old): ""})
-            stale += [own.name for own in later if "[" not in own.name]
+            later = [own.name for own in _shares(self._scope, {id(self._old): ""})]
+            stale += [own for own in later + _views(self._scope, self._old) if "[" not in own]
         stale = [own for own in dict.fromkeys(stale) if not variable_of(own).startswith("_")]
         return _STALE.format(holders=list_names(stale), name=name) if stale else ""
 
@@ -96,13 +96,31 @@ def _ways(value: Any) -> dict[int, str]:
 
 
 def _shares(scope: Scope, ways: dict[int, str]) -> Iterator[Share]:
-    homes = [{n: v for n, v in home.items() if n not in scope.hidden} for home in scope.stack.homes]
+    homes = _homes(scope)
     for name, part, owner in _references(homes, ways):
         if id(part) in ways:
             is_local = any(owner is home for home in homes[1:])
             yield Share(name, ways[id(part)], is_local or _has_methods(owner))
         elif type(part) in _METHODS and id(part.__self__) in ways:
             yield Share(name, f"{ways[id(part.__self__)]}.{part.__name__}", is_code=True)
+
+
+def _views(scope: Scope, value: Any) -> list[str]:
+    """The arrays that share its memory, as a row does with its table."""
+    if (base := _whole(value)) is None:
+        return []
+    return [name for name, part, _ in _references(_homes(scope), ()) if _whole(part) is base]
+
+
+def _whole(value: Any) -> Any:
+    if type(value) not in (torch.Tensor, numpy.ndarray):
+        return None
+    base = value._base if type(value) is torch.Tensor else value.base
+    return value if base is None else base
+
+
+def _homes(scope: Scope) -> list[Variables]:
+    return [{n: v for n, v in home.items() if n not in scope.hidden} for home in scope.stack.homes]
 
 
 def _references(homes: list[Variables], ends: Container[int]) -> Iterator[tuple[str, Any, Any]]:

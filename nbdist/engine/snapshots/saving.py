@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch.distributed as dist
-from torch.utils.data import DataLoader
 
 from nbdist.devices.selection import name_ranks
-from nbdist.engine.snapshots import memory, parts, shadows
+from nbdist.engine.snapshots import data, memory, parts, shadows
 from nbdist.engine.snapshots.entries import Capture
 from nbdist.engine.snapshots.memory import Block
 from nbdist.engine.snapshots.parts import Writer, host_part, rank_part
-from nbdist.engine.snapshots.scope import Scope
+from nbdist.engine.snapshots.scope import GENERATOR, Scope, is_within
 from nbdist.engine.snapshots.targets import Known, remember
 from nbdist.engine.snapshots.team import Team
 from nbdist.engine.training import executor
@@ -32,7 +31,7 @@ _SHADOWS = (
     "average should, use --only {only}"
 )
 _NOT_HERE = "there is no `{}`, so only the other ranks' is saved"
-_NO_POSITION = "`{}` has no position to save. Its next shuffle goes back, named or not"
+_NOT_COPIED = "of `{}`, only random generators go back, and no data, epoch or position"
 _ITS_NAME = (
     "`{name}` is this snapshot's name, and the variable is left out. To save it, use --only {only}"
 )
@@ -79,10 +78,10 @@ def take(
         is_ready = spare and spare.is_written
         writer.start_ahead(open_parts(team, spare)[0] if spare and is_ready else None)
         missing = [own for own in only or () if not scope.has(own)]
-        capture.add_all(scope.items(only and [own for own in only if own not in missing]), only)
+        present = only and [own for own in only if own not in missing]
+        capture.add_all(scope.items(present), only)
         capture.notes += [_NOT_HERE.format(own) for own in missing]
-        loaders = (n for n in only or () if n not in missing and _is_a_loader(scope.evaluate(n)))
-        capture.notes += map(_NO_POSITION.format, loaders)
+        capture.notes += _not_copied(capture, present or ())
         capture.notes += _left_out(scope, capture) if only is None else ()
         if only and name not in only and any(found.name == name for found in scope.named.found):
             capture.notes.append(_ITS_NAME.format(name=name, only=",".join([name, *only])))
@@ -134,11 +133,11 @@ def take(
     return Report(record, team.gather_notes([own.notes for own in looks]))
 
 
-def _is_a_loader(value: object) -> bool:
-    """One that has no `state_dict`."""
-    return isinstance(value, DataLoader) and not getattr(
-        value, "use_stateful_dataloader", hasattr(value, "state_dict")
-    )
+def _not_copied(capture: Capture, names: Iterable[str]) -> list[str]:
+    """Loaders, samplers and datasets that were named, and of which only generators are saved."""
+    saved = [entry.name for entry in capture.entries if entry.kind != GENERATOR]
+    found = (name for name in names if data.is_data(capture.scope.evaluate(name)))
+    return [_NOT_COPIED.format(n) for n in found if not any(is_within(own, n) for own in saved)]
 
 
 def _left_out(scope: Scope, capture: Capture) -> list[str]:

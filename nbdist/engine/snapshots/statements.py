@@ -50,11 +50,20 @@ def _source(frame: FrameType) -> str:
 
 def _running(frame: FrameType) -> list[Part]:
     found = _on_line(_source(frame), frame.f_lineno)
-    if len(found) > 1 and sys.version_info >= (3, 11):  # Before that, code has no columns.
-        line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-        before = [part for part in found if _start(part) <= (line or 0, column or 0)]
-        return sorted(before, key=_start)[-1:]
-    return found
+    if len(found) < 2:
+        return found
+    line, column = _end_of_call(frame)
+    before = [part for part in found if _start(part) < (line or 0, column or 0)]
+    return sorted(before, key=_start)[-1:]
+
+
+def _end_of_call(frame: FrameType) -> tuple[int | None, int | None]:
+    if sys.version_info < (3, 11):  # Its code has no columns.
+        from nbdist.wire.columns import end_of_expression
+
+        return end_of_expression(frame, frame.f_lasti, frame.f_lineno)
+    _, line, _, column = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    return line, column
 
 
 def _start(part: Part) -> tuple[int, int]:

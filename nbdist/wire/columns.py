@@ -11,8 +11,6 @@ from typing import Any
 
 import executing
 
-from nbdist.names.steps import end_of
-
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 
 
@@ -26,7 +24,8 @@ def end_of_expression(frame: FrameType, offset: int, line: int) -> tuple[int | N
         place = TracebackType(None, frame, offset, line)
         nodes = (_with_only(index).executing(place).node for index in range(len(statements)))
     found = set(filter(None, nodes))
-    return end_of(found.pop()) if len(found) == 1 else (None, None)
+    ends = [(node.end_lineno, node.end_col_offset) for node in found]
+    return ends[0] if len(ends) == 1 else (None, None)
 
 
 @functools.cache
